@@ -1,0 +1,1 @@
+"""Named cache specs, as YAML files."""

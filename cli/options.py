@@ -1,0 +1,97 @@
+"""Click commands from settings classes, so that each option, default and help text is written once."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+import gkd_offline
+from gkd_offline.errors import GkdError, Interrupted
+from gkd_offline.settings.base import Settings, flag
+
+from .printing import Result, show_facts
+
+CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    if get_origin(annotation) is not Literal:
+        for inner in get_args(annotation):
+            yield from _types(inner)
+
+
+def _parameter(name: str, field: FieldInfo, positional: bool) -> click.Parameter:
+    """Values stay text here. The settings class converts and checks them, as it does for Python callers."""
+    types = list(_types(field.annotation))
+    many = any(get_origin(kind) is tuple for kind in types)
+    if positional:
+        return click.Argument([name], nargs=-1 if many else 1, required=True)
+    text = field.description or ""
+    if bool in types:
+        switch = flag(name) if field.default is False else f"{flag(name)}/--no-{flag(name)[2:]}"
+        return click.Option(
+            [switch], is_flag=True, default=None, help=text + " Default: on." * (field.default is True)
+        )
+    if field.is_required():
+        text += " Required."
+    elif field.default not in (None, ()):
+        text += f" Default: {field.default[0] if many else field.default}."
+    choices = [value for kind in types if get_origin(kind) is Literal for value in get_args(kind)]
+    metavar = "|".join(choices) or ("N" if int in types else "X" if float in types else name.upper())
+    return click.Option([flag(name)], multiple=many, metavar=metavar, help=text)
+
+
+def make_command(
+    name: str,
+    function: str,
+    settings: type[Settings],
+    summary: str,
+    positional: str | None = None,
+    show: Callable[[Result], None] = show_facts,
+) -> click.Command:
+    """A command that calls `gkd_offline.<function>`. It fails if the result says that it is not `ok`."""
+
+    def run(as_json: bool, **options: Any) -> None:
+        logger = logging.getLogger("gkd_offline")
+        logger.handlers, logger.propagate = [logging.StreamHandler()], False
+        logger.setLevel(logging.INFO if is_first_process() else logging.WARNING)
+        try:
+            given = {key: value for key, value in options.items() if value not in (None, ())}
+            checked = settings.parse(given)  # Before torch loads, so that a typing mistake is told at once.
+            with contextlib.redirect_stdout(sys.stderr):
+                result = getattr(gkd_offline, function).run(checked)
+        except (GkdError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+        except Interrupted as stop:
+            click.echo(str(stop), err=True)
+            sys.exit(128 + stop.signal_number)
+        if is_first_process():
+            click.echo(json.dumps(result, indent=1)) if as_json else show(result)
+        if result.get("ok") is False:
+            sys.exit(1)
+
+    # Required options first, then the command's own, then those that it inherits.
+    owners = [vars(owner).get("__annotations__", {}) for owner in settings.__mro__]
+    fields = sorted(
+        settings.model_fields.items(),
+        key=lambda item: (
+            not item[1].is_required(),
+            next((i for i, own in enumerate(owners) if item[0] in own), 0),
+        ),
+    )
+    parameters = [_parameter(key, field, key == positional) for key, field in fields]
+    parameters.append(
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON document.")
+    )
+    return click.Command(name, CONTEXT, run, parameters, help=summary)
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"

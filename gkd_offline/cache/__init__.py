@@ -1,0 +1,1 @@
+"""The feature cache: manifest, codecs, containers, writer and reader."""

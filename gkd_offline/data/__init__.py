@@ -1,0 +1,1 @@
+"""Finding and reading images and labels, dataset layouts, views and augmentation."""

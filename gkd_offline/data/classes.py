@@ -1,0 +1,110 @@
+"""Class lists, and class files as people write them."""
+
+import colorsys
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from gkd_offline.errors import GkdError
+from gkd_offline.files import read_text
+
+IGNORE = 255
+"""The label of an unlabelled pixel, once a mask has been read."""
+CLASS_FILES = ("classes.txt", "class_names.txt", "label_colors.txt", "labelmap.txt", "labels.txt", "classes.csv",
+               "class_dict.csv")  # fmt: skip
+
+Colour = tuple[int, int, int]
+
+_GAP = r"[\s,;:]+"
+_COLOUR = rf"(?P<colour>#[0-9a-fA-F]{{6}}|\(?\d{{1,3}}{_GAP}\d{{1,3}}{_GAP}\d{{1,3}}\)?)"
+_COLOURED = (re.compile(rf"{_COLOUR}{_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.+?){_GAP}{_COLOUR}:*"))
+_NUMBERED = (
+    re.compile(rf"(?P<index>\d+)[.)=]?{_GAP}(?P<name>.+)"),
+    re.compile(r"(?P<name>.+?)\s*[\t,;:=]\s*(?P<index>\d+)"),
+)
+_COLUMNS = {
+    "name",
+    "class",
+    "label",
+    "id",
+    "index",
+    "r",
+    "g",
+    "b",
+    "red",
+    "green",
+    "blue",
+    "color",
+    "colour",
+    "rgb",
+    "hex",
+}
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    colours: tuple[Colour, ...] | None = None
+
+    def palette(self) -> tuple[Colour, ...]:
+        """The classes' own colours, or well-spread ones."""
+        hues = (colorsys.hsv_to_rgb(i * 0.618 % 1, 0.75, 1 - 0.2 * (i % 3)) for i in range(len(self.names)))
+        return self.colours or tuple((round(r * 255), round(g * 255), round(b * 255)) for r, g, b in hues)
+
+
+def find_class_file(folder: Path) -> Path | None:
+    """A class file in the dataset's folder, or in the one above, which splits share."""
+    places = (folder.absolute(), folder.resolve().parent)
+    return next((place / name for place in places for name in CLASS_FILES if (place / name).is_file()), None)
+
+
+def read_classes(path: Path) -> Classes:
+    """One class a line: a name, with a colour or its index before or after it."""
+    lines = [
+        line.strip().strip(",;").strip()
+        for line in unicodedata.normalize("NFC", read_text(path)).splitlines()
+    ]
+    # labelme lists __ignore__ first, and gives it no index.
+    lines = [
+        line
+        for line in lines
+        if line and line != "__ignore__" and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)
+    ]
+    if lines and len(header := re.findall(r"[^\W_]+", lines[0].lower())) > 1 and set(header) <= _COLUMNS:
+        lines = lines[1:]
+    lines = [line.replace('"', "") for line in lines]
+    coloured = [_first_match(_COLOURED, line) for line in lines]
+    colours = None
+    if any(coloured):
+        if not all(coloured):
+            raise GkdError(f"{path}: '{lines[coloured.index(None)]}' has no colour, but other lines do.")
+        colours = [_colour(path, match["colour"]) for match in coloured if match]
+        lines = [match["name"].strip() for match in coloured if match]
+    numbered = [match for line in lines if (match := _first_match(_NUMBERED, line))]
+    if lines and len(numbered) == len(lines):
+        indices = [int(match["index"]) for match in numbered]
+        if sorted(indices) != list(range(len(lines))):
+            raise GkdError(f"{path}: the classes must be numbered 0 to {len(lines) - 1}, each number once.")
+        order = [indices.index(index) for index in range(len(lines))]
+        lines = [numbered[row]["name"].strip() for row in order]
+        colours = colours and [colours[row] for row in order]
+    if not 2 <= len(lines) <= IGNORE:
+        raise GkdError(
+            f"{path} lists {len(lines)} classes. It needs 2 to {IGNORE}, one a line, background included."
+        )
+    for values in (lines, colours or []):
+        if repeated := [value for value in values if values.count(value) > 1]:
+            raise GkdError(f"{path} lists {repeated[0]} twice.")
+    return Classes(tuple(lines), tuple(colours) if colours else None)
+
+
+def _first_match(patterns: tuple[re.Pattern[str], ...], line: str) -> re.Match[str] | None:
+    return next((match for pattern in patterns if (match := pattern.fullmatch(line[:300]))), None)
+
+
+def _colour(path: Path, text: str) -> Colour:
+    red, green, blue = bytes.fromhex(text[1:]) if text[0] == "#" else map(int, re.findall(r"\d+", text))
+    if max(red, green, blue) > 255:
+        raise GkdError(f"{path}: {text} is not a colour. Each channel runs from 0 to 255.")
+    return red, green, blue

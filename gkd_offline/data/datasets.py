@@ -1,0 +1,193 @@
+"""From a DATA argument to labelled datasets, or to unlabelled images."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from gkd_offline.data.classes import IGNORE, Classes, find_class_file, read_classes
+from gkd_offline.data.discovery import find_pictures
+from gkd_offline.data.folders import VOC_LISTS, has_splits, list_folder
+from gkd_offline.data.images import UnreadableImage, read_mask
+from gkd_offline.data.isprs import TILE, list_tiles
+from gkd_offline.data.kinds import KINDS, Kind
+from gkd_offline.data.labels import LabelMap
+from gkd_offline.data.listing import Listing, Pair, Pairing, pair_up
+from gkd_offline.errors import GkdError, some, suggestion
+from gkd_offline.files import digest_of
+
+
+@dataclass(frozen=True)
+class DataRef:
+    """FOLDER, or KIND:FOLDER[:SPLIT]. The kind `folder` is a user's own."""
+
+    kind: str
+    root: Path
+    split: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, colon, rest = text.partition(":")
+        if Path(text).exists() or not colon or len(kind) == 1:
+            kind, rest = "folder", text
+        elif kind not in (known := [*KINDS, "folder"]):
+            raise GkdError(f"{text}: '{kind}' is not one of {', '.join(known)}.{suggestion(kind, known)}")
+        folder, split = os.path.expanduser(rest), None
+        if not Path(folder).exists() and ":" in folder[2:]:
+            folder, _, split = folder.rpartition(":")
+        if not folder or not Path(folder).exists():
+            raise GkdError(f"{folder or text} does not exist.")
+        return cls(kind, Path(folder), split)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, (self.kind, str(self.root.absolute()), self.split)))
+
+    @property
+    def layout(self) -> Kind | None:
+        return KINDS.get(self.kind)
+
+    @property
+    def has_splits(self) -> bool:
+        if not self.root.is_dir():
+            raise GkdError(f"{self.root} is not a folder.")
+        return self.layout.has_splits if self.layout else has_splits(self.root)
+
+    def listings(self, default_split: str) -> list[Listing]:
+        default = default_split if self.has_splits else None
+        split = self.split or default
+        return self.layout.listings(self.root, split) if self.layout else [list_folder(self.root, split)]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    ref: DataRef
+    domain: str
+    pairing: Pairing
+    classes: Classes
+    labels: LabelMap
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self.pairing.pairs
+
+
+def open_datasets(
+    text: str, split: str, class_file: Path | None, ignore_label: int | None, known: Classes | None = None
+) -> list[Dataset]:
+    """The datasets that [NAME=]DATA stands for: one, or one for each part. `split` is the default split.
+
+    Given `known` classes, the data must have those, and has them if it lacks a class file.
+    """
+    name, data = split_name(text)
+    ref = DataRef.parse(data)
+    listings = ref.listings(split)
+    name = name or (ref.kind if ref.layout else ref.split or ref.root.resolve().name)
+    datasets = []
+    for listing in listings:
+        pairing = pair_up(listing)
+        if not listing.images:
+            raise GkdError(f"{data} holds no images.")
+        if layout := ref.layout:
+            classes = layout.classes
+            labels = layout.labels if isinstance(layout.labels, LabelMap) else layout.labels(ref.root)
+        else:
+            file = class_file or find_class_file(ref.root)
+            if (found := read_classes(file) if file else known) is None:
+                raise GkdError(f"{data} has no classes.txt. Give --classes FILE, with one class name a line.")
+            classes, labels = found, _own_labels(found, ignore_label, pairing.pairs)
+        if known and classes.names != known.names:
+            raise GkdError(
+                f"{data} has the classes {some(classes.names)}, but {some(known.names)} are expected."
+            )
+        full_name = f"{name}/{listing.part}" if listing.part else name
+        datasets.append(Dataset(full_name, ref, listing.domain, pairing, classes, labels))
+    return datasets
+
+
+def split_name(text: str) -> tuple[str, str]:
+    name, equals, data = text.partition("=")
+    return (
+        (name, os.path.expanduser(data))
+        if equals and not set(name) & {"/", ":"} and not Path(text).exists()
+        else ("", text)
+    )
+
+
+def _own_labels(classes: Classes, ignore_label: int | None, pairs: list[Pair]) -> LabelMap:
+    count = len(classes.names)
+    values = {**{index: index for index in range(count)}, IGNORE: IGNORE}
+    if count == 2 and ignore_label != IGNORE and not any(_holds_one(pair.mask) for pair in pairs):
+        values[255] = 1  # Masks of 0 and 255 alone are binary. Beside a 1, 255 still means "ignore".
+    if ignore_label is not None:
+        values[ignore_label] = IGNORE
+    colours = {colour: values[index] for index, colour in enumerate(classes.colours or ())}
+    cure = f"The classes are 0 to {count - 1}. Fix the class file, or give --ignore-label if it means unlabelled."
+    return LabelMap(values, colours, cure=cure)
+
+
+def _holds_one(mask: Path) -> bool:
+    try:
+        return bool((read_mask(mask) == 1).any())
+    except UnreadableImage:
+        return False  # Reported where the mask is used.
+
+
+class ImageFile(NamedTuple):
+    path: str
+    """Absolute. Text, because a million Path objects are slow and large."""
+    name: str
+    """Relative to the folder that was given."""
+
+
+def find_images(sources: Sequence[str], training: bool = True) -> list[ImageFile]:
+    """The pictures in files, folders and datasets, each once. For training, never val or test images."""
+    found: dict[str, ImageFile] = {}
+    for source in sources:
+        ref = DataRef.parse(source)
+        root = os.path.abspath(ref.root)
+        if ref.root.is_file():
+            root, names = os.path.dirname(root), [ref.root.name]
+        else:
+            names = _picture_names(ref, training)
+        if not names:
+            raise GkdError(f"{source} holds no images.")
+        for name in names:
+            path = os.path.join(root, name)
+            found.setdefault(path, ImageFile(path, name))
+    return list(found.values())
+
+
+def _picture_names(ref: DataRef, training: bool) -> list[str]:
+    if ref.layout or ref.split or (training and (ref.root / VOC_LISTS / "train.txt").is_file()):
+        listings = ref.listings("train" if training else "val")
+    else:
+        names = find_pictures(ref.root, training)
+        if not (training and names and all(TILE.search(name) for name in names)):
+            return names
+        if len({os.path.dirname(name) for name in names}) == 1 and not os.path.dirname(names[0]):
+            return names  # A folder of tiles that the user picked.
+        listings = [list_tiles(ref.root, "train")]
+    return [path.relative_to(ref.root).as_posix() for listing in listings for _, path in listing.images]
+
+
+def files_fingerprint(paths: Iterable[str | Path]) -> str:
+    """Changes when a file is added, removed, renamed or rewritten, and not when its folder moves."""
+
+    def identity(path: str | Path) -> tuple[str, int, int]:
+        status = os.stat(path)
+        return os.path.basename(path), status.st_size, status.st_mtime_ns
+
+    return digest_of(map(identity, paths))
+
+
+def datasets_fingerprint(datasets: Iterable[Dataset]) -> str:
+    return digest_of(
+        (
+            data.classes,
+            sorted(data.labels.values.items()),
+            files_fingerprint(p for pair in data.pairs for p in pair),
+        )
+        for data in datasets
+    )

@@ -1,0 +1,40 @@
+"""Intersection over union, accumulated over a whole dataset."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gkd_offline.data.classes import IGNORE
+
+_PIECE = 1 << 22
+
+
+class Confusion:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.counts = np.zeros((IGNORE + 1) * len(names), np.int64)
+
+    def add(self, predicted: NDArray[np.uint8], labels: NDArray[np.uint8]) -> None:
+        assert predicted.shape == labels.shape
+        found, wanted = predicted.ravel(), labels.ravel()
+        for start in range(0, len(found), _PIECE):
+            cells = (
+                wanted[start : start + _PIECE].astype(np.intp) * len(self.names)
+                + found[start : start + _PIECE]
+            )
+            self.counts += np.bincount(cells, minlength=len(self.counts))
+
+    def scores(self) -> dict[str, Any]:
+        """Percentages. A class that is neither labelled nor predicted has none, and is not in the mean."""
+        matrix = self.counts.reshape(-1, len(self.names))[: len(self.names)]
+        hits = matrix.diagonal()
+        unions = matrix.sum(0) + matrix.sum(1) - hits
+        iou = [float(100 * hit / union) if union else None for hit, union in zip(hits, unions, strict=True)]
+        scored = [value for value in iou if value is not None]
+        return {
+            "miou": sum(scored) / len(scored) if scored else None,
+            "iou": dict(zip(self.names, iou, strict=True)),
+            "pixel_accuracy": float(100 * hits.sum() / matrix.sum()) if scored else None,
+        }

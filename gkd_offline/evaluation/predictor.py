@@ -1,0 +1,108 @@
+"""Segmenting images of any size with a trained model."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from gkd_offline.data.classes import Classes
+from gkd_offline.data.datasets import DataRef
+from gkd_offline.data.images import MAX_PIXELS, read_image, to_rgb
+from gkd_offline.data.kinds import Protocol
+from gkd_offline.errors import GkdError
+from gkd_offline.evaluation.windows import Mosaic
+from gkd_offline.models.encoder import resize_map
+from gkd_offline.models.segmenter import Segmenter, load_segmenter
+from gkd_offline.runtime import autocast, default_device, inference_batch
+from gkd_offline.settings.tools import InferenceSettings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An image at each test scale, and the (width, height) that its labels should have."""
+
+    scales: list[torch.Tensor]
+    size: tuple[int, int]
+
+
+class Predictor:
+    """Call it with a PIL image or a path to get (H, W) uint8 indices into `classes`."""
+
+    def __init__(self, model: Segmenter, settings: InferenceSettings) -> None:
+        self.model, self.settings, self.card = model, settings, model.card
+        self.classes = list(model.card.classes)
+        self.device = model.encoder.mean.device
+        self.stride = settings.stride or round(self.card.crop * 2 / 3)
+        if self.stride > self.card.crop:
+            raise GkdError(f"--stride {self.stride} would leave gaps between windows of {self.card.crop}.")
+
+    @property
+    def class_list(self) -> Classes:
+        return Classes(self.card.classes, self.card.colours)
+
+    def protocol(self, ref: DataRef | None = None) -> Protocol:
+        """A public dataset's own protocol, or the size that the model was trained at."""
+        if self.settings.image_size is None and ref is not None and ref.layout:
+            return ref.layout.protocol
+        return Protocol(self.settings.image_size or self.card.image_size)
+
+    def prepare(
+        self, image: Image.Image, protocol: Protocol, size: tuple[int, int] | None = None
+    ) -> Prepared:
+        scales = []
+        for scale in self.settings.scale:
+            seen = protocol.seen_size(image.size, scale)
+            if max(seen[0] * seen[1], image.width * image.height) > MAX_PIXELS:
+                raise GkdError(
+                    f"An image seen at {seen[0]}x{seen[1]} is over the limit of {MAX_PIXELS // 10**6} megapixels."
+                )
+            resized = image if seen == image.size else image.resize(seen, Image.Resampling.BILINEAR)
+            scales.append(torch.from_numpy(np.array(resized)).permute(2, 0, 1))
+        return Prepared(scales, size or image.size)
+
+    def __call__(self, image: Image.Image | str | os.PathLike[str]) -> NDArray[np.uint8]:
+        picture = to_rgb(image) if isinstance(image, Image.Image) else read_image(Path(image))
+        return next(self.stream([(self.prepare(picture, self.protocol()), None)]))[0]
+
+    def stream(self, items: Iterable[tuple[Prepared, T]]) -> Iterator[tuple[NDArray[np.uint8], T]]:
+        """Each image's labels, in order and with what it came with. A batch may span several images."""
+        windows = self._windows(items)
+        size = self.settings.batch_size or inference_batch(self.device, 2 * self.model.encoder.grid**2)
+        while batch := list(islice(windows, size)):
+            with torch.no_grad(), autocast(self.device, self.settings.precision):
+                coarse = self.model.coarse_scores(
+                    torch.stack([self.model.pad(pixels) for *_, pixels in batch])
+                )
+            if self.card.head == "linear" and (self.settings.flip or len(self.settings.scale) > 1):
+                coarse = coarse.softmax(1)  # Logits of different scales are not comparable.
+            for (mosaic, extra, window, _), scores in zip(batch, coarse, strict=True):
+                scores = scores[None].contiguous(memory_format=torch.channels_last)
+                if mosaic.add(window, resize_map(scores, self.card.padded)[0]):
+                    yield mosaic.labels, extra
+
+    def _windows(self, items: Iterable[tuple[Prepared, T]]) -> Iterator[Any]:
+        for prepared, extra in items:
+            scales = [pixels.to(self.device) for pixels in prepared.scales]
+            mosaic = Mosaic(
+                scales, self.settings.flip, prepared.size, len(self.classes), self.card.crop, self.stride
+            )
+            for window, pixels in mosaic.windows():
+                yield mosaic, extra, window, pixels
+
+
+def open_predictor(settings: InferenceSettings) -> Predictor:
+    return Predictor(load_segmenter(settings.model, default_device()), settings)
+
+
+def load_model(model: str | os.PathLike[str], **options: Any) -> Predictor:
+    """Load a trained model. The options are `predict`'s: scale, flip, image_size, stride and so on."""
+    return open_predictor(InferenceSettings.parse({"model": model, **options}))

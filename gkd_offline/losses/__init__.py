@@ -1,0 +1,1 @@
+"""Distillation and segmentation losses."""

@@ -1,0 +1,1 @@
+"""Encoders, segmentation heads and the segmenter that joins them."""

@@ -1,0 +1,42 @@
+"""A frozen ViT whose tokens are always finite."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from gkd_offline.errors import GkdError
+from gkd_offline.models.encoder import Masking, VitEncoder, load_encoder
+from gkd_offline.models.weights import canonical_name
+from gkd_offline.runtime import autocast, has_bf16, pick_precision
+from gkd_offline.settings.base import Precision
+from gkd_offline.settings.cache import ViewSpec
+
+log = logging.getLogger(__name__)
+
+
+class Teacher:
+    def __init__(self, name: str, spec: ViewSpec, device: torch.device, precision: Precision) -> None:
+        encoder = load_encoder(name)
+        if not isinstance(encoder, VitEncoder):
+            raise GkdError(f"--teacher {name} is not a ViT.")
+        self.name, self.fingerprint, self.width = canonical_name(name), encoder.fingerprint(), encoder.width
+        self.encoder = encoder.resize(spec.size, spec.patch, spec.resize).freeze().to(device)
+        self.device, self.precision = device, pick_precision(precision, device)
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> Tensor:
+        """(B, 3, H, W) pixels and an optional (B, N) mask to fp32 tokens (B, 1 + N, C)."""
+        masking = None if mask is None else Masking(mask, self.encoder.mask_token)
+        while True:
+            with autocast(self.device, self.precision):
+                tokens = self.encoder(pixels, masking).tokens.float()
+            if tokens.sum().isfinite():
+                return tokens
+            if self.precision == "fp32":
+                raise GkdError(
+                    f"{self.name} gives non-finite features even in fp32. Its weights are damaged."
+                )
+            wider: Precision = "bf16" if self.precision == "fp16" and has_bf16(self.device) else "fp32"
+            log.warning("%s overflows in %s, so it runs in %s.", self.name, self.precision, wider)
+            self.precision = wider

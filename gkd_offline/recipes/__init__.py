@@ -1,0 +1,1 @@
+"""Pipelines and grids of stages, from YAML."""

@@ -1,0 +1,41 @@
+"""`gkd-cache info`. It loads neither torch nor NumPy."""
+
+from typing import Any
+
+from gkd_offline.cache.integrity import wrong_size
+from gkd_offline.cache.manifest import Manifest, read_manifest
+from gkd_offline.cache.storage import Storage, open_storage
+from gkd_offline.settings.base import command
+from gkd_offline.settings.cache import InfoSettings
+
+
+@command(InfoSettings, "cache")
+def cache_info(settings: InfoSettings) -> dict[str, Any]:
+    """Describe a cache: its records, its size, its spec and whether it is complete."""
+    storage = open_storage(settings.cache)
+    return describe(storage, read_manifest(storage))
+
+
+def describe(storage: Storage, manifest: Manifest) -> dict[str, Any]:
+    spec = manifest.spec
+    file_lists = [manifest.files, *(shard.files for shard in manifest.shards)]
+    whole = storage.remote or not any(wrong_size(storage, files) for files in file_lists)
+    records = sum(shard.records for shard in manifest.shards)
+    feature_bytes = sum(shard.feature_bytes for shard in manifest.shards)
+    values = records * (1 + spec.masked_views) * (1 + spec.patches) * manifest.teacher.width
+    return {
+        "cache": storage.label,
+        "format_version": manifest.format_version,
+        "complete": manifest.complete and whole,
+        "records": records,
+        "images": manifest.images - len(manifest.skipped),
+        "skipped_images": len(manifest.skipped),
+        "shards": len(manifest.shards),
+        "bytes": sum(size for files in file_lists for size, _ in files.values()),
+        "feature_bytes": feature_bytes,
+        "bits_per_value": round(8 * feature_bytes / values, 3) if values else None,
+        "teacher": manifest.teacher.name,
+        "teacher_fingerprint": manifest.teacher.fingerprint,
+        "width": manifest.teacher.width,
+        **spec.model_dump(),
+    }

@@ -1,0 +1,36 @@
+"""`gkd-cache plan`: what a build would cost."""
+
+from typing import Any
+
+from gkd_offline.runtime import default_device
+from gkd_offline.settings.base import command
+from gkd_offline.settings.cache import BuildSettings
+from gkd_offline.stages.build import Request
+from gkd_offline.stages.sizing import Sampler, free_space
+
+
+@command(BuildSettings)
+def plan_cache(settings: BuildSettings) -> dict[str, Any]:
+    """Predict a build's size, its time and when it pays off, from a measured sample. Writes nothing."""
+    request = Request(settings, default_device())
+    sampler = Sampler(request.extractor(), request.stored_axes())
+    spec = request.spec if request.stored else sampler.within_budget(settings)
+    records, size = len(request.files) * spec.views, sampler.size(spec)
+    to_build = records - len(request.known) * (request.stored.spec.views if request.stored else 0)
+    build, live = sampler.seconds()
+    free = free_space(settings.folder)
+    return {
+        "images": len(request.files),
+        "views": spec.views,
+        "codec": spec.codec,
+        "records": records,
+        "records_to_build": to_build,
+        "bytes": size,
+        "free_bytes": free,
+        "fits": size * to_build / records <= free,
+        "device": request.device.type,
+        "records_per_second": round(1 / build, 2),
+        "build_seconds": round(to_build * build, 1),
+        # A live teacher sees each image once an epoch. The cache has paid off when that has cost as much.
+        "break_even_epochs": round(spec.views * build / live, 1),
+    }

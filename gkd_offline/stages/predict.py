@@ -1,0 +1,110 @@
+"""`gkd-segment predict`: write a mask for each image."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from gkd_offline.data.datasets import DataRef, find_images
+from gkd_offline.data.images import read_image, read_size
+from gkd_offline.data.kinds import Protocol
+from gkd_offline.errors import GkdError, some
+from gkd_offline.evaluation.pictures import overlay
+from gkd_offline.evaluation.predictor import Predictor, Prepared, open_predictor
+from gkd_offline.files import atomic, digest_of
+from gkd_offline.loading import read_ahead
+from gkd_offline.models.segmenter import model_fingerprint
+from gkd_offline.runtime import progress
+from gkd_offline.settings.base import command
+from gkd_offline.settings.tools import PredictSettings
+
+JOURNAL = ".predictions.jsonl"
+
+
+@command(PredictSettings)
+def predict(settings: PredictSettings) -> dict[str, Any]:
+    """Write STEM.png of class indices for each image. Repeat it to resume."""
+    out, journal = settings.out, settings.out / JOURNAL
+    written = (
+        dict(json.loads(line) for line in journal.read_text().split("\n")[:-1]) if journal.exists() else {}
+    )
+    ours = {os.path.realpath(out / name) for name in written}
+    refs = {
+        Path(file.path): ref
+        for source, ref in zip(settings.images, map(DataRef.parse, settings.images), strict=True)
+        for file in find_images([source], training=False)
+        if os.path.realpath(file.path) not in ours
+    }
+    if not refs:
+        raise GkdError("--images holds only earlier outputs. Give the images, and an --out apart from them.")
+    for path in refs:
+        read_size(path)  # Refuse an oversized or empty file before any work.
+    predictor = open_predictor(settings)
+    how = [
+        model_fingerprint(settings.model),
+        settings.model_dump(include={"scale", "flip", "stride", "precision"}),
+    ]
+    jobs, outputs = [], []
+    for (path, ref), stem in zip(refs.items(), output_stems(list(refs)), strict=True):
+        protocol, status = predictor.protocol(ref), path.stat()
+        stamp = digest_of([how, protocol, path, status.st_size, status.st_mtime_ns])
+        names = [f"{stem}.png", *[f"{stem}.overlay.jpg"] * settings.overlay]
+        outputs += [(name, stamp) for name in names]
+        if not all(written.get(name) == stamp and (out / name).exists() for name in names):
+            jobs.append((path, protocol, names, stamp))
+    existing = [(out / name, written.get(name) == stamp) for name, stamp in outputs if (out / name).exists()]
+    inputs = {os.path.realpath(path) for path in refs}
+    if clashes := [path for path, _ in existing if os.path.realpath(path) in inputs]:
+        raise GkdError(f"An output would replace the input {some(clashes)}. Choose another --out.")
+    if not settings.overwrite and (foreign := [path for path, same in existing if not same]):
+        raise GkdError(f"{some(foreign)} came from something else. Choose another --out, or add --overwrite.")
+    _write(predictor, jobs, out)
+    return {"out": str(out), "images": len(refs), "written": len(jobs), "classes": predictor.classes}
+
+
+def output_stems(paths: list[Path]) -> list[str]:
+    """Plain stems if they all differ. Otherwise the subfolders are kept, and then the extensions."""
+    root = os.path.commonpath([path.parent for path in paths])
+    stems = [path.stem for path in paths]
+    if len({stem.casefold() for stem in stems}) < len(stems):
+        stems = [str(path.relative_to(root).with_suffix("")) for path in paths]
+    uses = Counter(stem.casefold() for stem in stems)
+    taken: set[str] = set()
+    unique = []
+    for stem, path in zip(stems, paths, strict=True):
+        stem += path.suffix if uses[stem.casefold()] > 1 else ""
+        while stem.casefold() in taken:
+            stem += "_"
+        taken.add(stem.casefold())
+        unique.append(stem)
+    return unique
+
+
+Job = tuple[Path, Protocol, list[str], str]
+
+
+def _write(predictor: Predictor, jobs: list[Job], out: Path) -> None:
+    def read(job: Job) -> tuple[Prepared, tuple[Image.Image | None, Job]]:
+        image = read_image(job[0])
+        return predictor.prepare(image, job[1]), (image if len(job[2]) > 1 else None, job)
+
+    def save(labels: NDArray[np.uint8], image: Image.Image | None, job: Job) -> None:
+        pictures = [
+            Image.fromarray(labels),
+            *([overlay(image, labels, predictor.class_list)] if image else []),
+        ]
+        for name, picture, kind in zip(job[2], pictures, ("PNG", "JPEG"), strict=False):
+            with atomic(out / name) as temporary:
+                picture.save(temporary, kind, quality=90)
+                with (out / JOURNAL).open("a") as journal:
+                    journal.write(json.dumps([name, job[3]]) + "\n")
+
+    results = predictor.stream(read_ahead(read, jobs, predictor.device))
+    with progress("predict", len(jobs), "image") as bar:
+        for _ in read_ahead(lambda result: save(result[0], *result[1]), results, predictor.device):
+            bar.update()

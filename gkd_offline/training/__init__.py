@@ -1,0 +1,1 @@
+"""The training loop that both trainers share, and what feeds it."""

@@ -1,0 +1,102 @@
+"""A run's folder: its resolved settings, its metrics, and whether it is finished."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from gkd_offline.errors import GkdError, refuse_conflicts
+from gkd_offline.files import claim, read_versioned, remove, write_bytes, write_json
+from gkd_offline.settings.training import Operation
+from gkd_offline.training.optimiser import Plan
+
+FORMAT_VERSION = 1
+RUN, METRICS, CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.safetensors"
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    if not (folder / RUN).is_file():
+        raise GkdError(f"{folder} is not a run: it has no {RUN}.")
+    return read_versioned(folder / RUN, FORMAT_VERSION)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Every whole line. A kill may have cut the last one short."""
+    path = folder / METRICS
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+@dataclass
+class Run:
+    folder: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def describe(
+        cls,
+        folder: Path,
+        kind: str,
+        settings: dict[str, Any],
+        plan: Plan,
+        inputs: dict[str, Any],
+        **facts: Any,
+    ) -> "Run":
+        """`inputs` maps each setting that names files to a hash of them, so that they may move."""
+        resolved = {**settings, **asdict(plan)}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "kind": kind,
+            "settings": resolved,
+            "inputs": inputs,
+            **facts,
+        }
+        return cls(folder, json.loads(json.dumps({**record, "result": None})))
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / CHECKPOINT
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """What the run returned when it finished."""
+        return self.record["result"] and {"run": str(self.folder), **self.record["result"]}
+
+    @contextmanager
+    def open(self, accelerator: Accelerator) -> Iterator[None]:
+        """Claim the folder, and refuse one that holds a different run."""
+        main = accelerator.is_main_process
+        with claim(self.folder, RUN) if main else nullcontext():
+            accelerator.wait_for_everyone()
+            if (self.folder / RUN).exists():
+                stored = read_run(self.folder)
+                refuse_conflicts(self.folder, _identity(stored), _identity(self.record))
+                self.record = stored
+            accelerator.wait_for_everyone()
+            if main and self.result is None:
+                write_json(self.folder / RUN, self.record)
+            yield
+        accelerator.wait_for_everyone()
+
+    def rewind_metrics(self, step: int) -> None:
+        kept = [line for line in read_metrics(self.folder) if 0 < step >= line["step"]]
+        write_bytes(self.folder / METRICS, "".join(json.dumps(line) + "\n" for line in kept).encode())
+
+    def log(self, values: dict[str, Any]) -> None:
+        with (self.folder / METRICS).open("a") as file:
+            file.write(json.dumps(values) + "\n")
+
+    def finish(self, result: dict[str, Any]) -> None:
+        self.record["result"] = result
+        write_json(self.folder / RUN, self.record)
+        remove(self.checkpoint)
+
+
+def _identity(record: dict[str, Any]) -> dict[str, Any]:
+    free = {*Operation.model_fields, *record["inputs"], "out", "epochs"}
+    settings = {key: value for key, value in record["settings"].items() if key not in free}
+    contents = {f"the content of --{key}": value for key, value in record["inputs"].items()}
+    return {"the kind of run": record["kind"], **settings, **contents}
