@@ -21,6 +21,7 @@ from gkd_offline.settings.cache import CacheSpec
 
 Parts = dict[str, NDArray[Any]]
 Quantised = dict[str, Tensor]
+FRAME_BYTES = 24_000
 
 
 class Codec:
@@ -157,8 +158,11 @@ class Compact(Codec):
         low = values.astype(np.int8)
         high = ((values - low) >> 8).astype(np.int8)
         needed = np.flatnonzero(high.any(1)).max(initial=-1) + 1
-        # Near-Gaussian values have no repeats to find, so the fastest level is also the smallest.
-        packed = Zstd(level=1).encode(np.concatenate([low, high[:needed]]))
+        planes = np.concatenate([low, high[:needed]])
+        # Each frame gets its own code table, fitted to axes of like variance. Near-Gaussian values have
+        # no repeats to find, so the fastest level is also the smallest.
+        frames = np.array_split(planes, max(1, planes.size // FRAME_BYTES))
+        packed = b"".join(map(Zstd(level=1).encode, frames))
         return {**parts, "tokens": np.frombuffer(packed, np.uint8)}
 
     def unpack(self, parts: Parts) -> Parts:

@@ -35,8 +35,10 @@ class Head(nn.Module):
         self.query = Projection(student, teacher) if soft else None
 
     def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
-        value = self.value(student)
-        return value if self.query is None else attend(self.query(student), teacher.to(value.dtype), value)
+        if self.query is None:
+            return self.value(student)
+        # The weights sum to one, so mixing before the linear layer is the same, at the student's width.
+        return self.value.linear(attend(self.query(student), teacher, self.value.norm(student)))
 
 
 class DistillationLoss(nn.Module):
