@@ -28,12 +28,8 @@ main = click.Group(
         make_command("precompute", "build_cache", BuildSettings, "The same as build."),
         make_command("plan", "plan_cache", BuildSettings, "Predict a build's disk, time and break-even."),
         make_command("info", "cache_info", InfoSettings, "Describe a cache.", "cache"),
-        make_command(
-            "verify", "verify_cache", VerifySettings, "Check or repair a cache.", "cache", _show_verdict
-        ),
-        make_command(
-            "convert", "convert_cache", ConvertSettings, "Change a cache's container or codec.", "cache"
-        ),
+        make_command("verify", "verify_cache", VerifySettings, "Check or repair a cache.", "cache", _show_verdict),
+        make_command("convert", "convert_cache", ConvertSettings, "Change a cache's container or codec.", "cache"),
     ],
     context_settings=CONTEXT,
     help="Build and look after caches of teacher features.",

@@ -43,16 +43,12 @@ def _show_stages(result: Result) -> None:
 main = click.Group(
     "gkd",
     [
-        make_command(
-            "demo", "demo", DemoSettings, "Run the whole pipeline on generated scenes.", show=_show_stages
-        ),
+        make_command("demo", "demo", DemoSettings, "Run the whole pipeline on generated scenes.", show=_show_stages),
         make_command(
             "run", "run_recipe", RunSettings, "Run a recipe, reusing finished stages.", "recipe", _show_stages
         ),
         make_command("report", "report", ReportSettings, "Write one HTML file about some runs.", "runs"),
-        make_command(
-            "check", "check_data", CheckSettings, "List what is wrong with a dataset.", "data", _show_check
-        ),
+        make_command("check", "check_data", CheckSettings, "List what is wrong with a dataset.", "data", _show_check),
     ],
     context_settings=CONTEXT,
     help="Recipes, reports and dataset checks. See also gkd-cache, gkd-distill and gkd-segment.",

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args, get_origin
@@ -13,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 import gkd_offline
 from gkd_offline.errors import GkdError, Interrupted
+from gkd_offline.files import is_first_process
 from gkd_offline.settings.base import Settings, flag
 
 from .printing import Result, show_facts
@@ -36,9 +36,7 @@ def _parameter(name: str, field: FieldInfo, positional: bool) -> click.Parameter
     text = field.description or ""
     if bool in types:
         switch = flag(name) if field.default is False else f"{flag(name)}/--no-{flag(name)[2:]}"
-        return click.Option(
-            [switch], is_flag=True, default=None, help=text + " Default: on." * (field.default is True)
-        )
+        return click.Option([switch], is_flag=True, default=None, help=text + " Default: on." * (field.default is True))
     if field.is_required():
         text += " Required."
     elif field.default not in (None, ()):
@@ -87,11 +85,5 @@ def make_command(
         ),
     )
     parameters = [_parameter(key, field, key == positional) for key, field in fields]
-    parameters.append(
-        click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON document.")
-    )
+    parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON document."))
     return click.Command(name, CONTEXT, run, parameters, help=summary)
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"

@@ -25,7 +25,7 @@ _HOMES = {
     "verify_cache": "stages.verify",
 }
 
-__all__ = ["GkdError", "Interrupted", *_HOMES]  # noqa: PLE0604
+__all__ = ["GkdError", "Interrupted", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

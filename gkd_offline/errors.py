@@ -1,6 +1,7 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,11 @@ def some(items: Sequence[object], most: int = 5) -> str:
     """The first few items, and how many more there are."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + rest
+
+
+def repeated(items: Iterable[object]) -> list[object]:
+    """The items that occur more than once."""
+    return [item for item, count in Counter(items).items() if count > 1]
 
 
 def refuse_conflicts(folder: object, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

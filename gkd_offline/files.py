@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gkd_offline.errors import GkdError
+from gkd_offline.errors import GkdError, repeated
 
 LOCK = ".lock"
 PARTIAL = ".partial"
@@ -98,9 +98,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            keys = [str(key.value) for key, _ in node.value]
-            if repeated := [key for key in keys if keys.count(key) > 1]:
-                raise GkdError(f"{path}: the key '{repeated[0]}' is given twice.")
+            if twice := repeated(str(key.value) for key, _ in node.value):
+                raise GkdError(f"{path}: the key '{twice[0]}' is given twice.")
             return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
     try:
@@ -142,7 +141,7 @@ def digest_of(values: Iterable[Any]) -> str:
 
 def human_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
@@ -152,3 +151,8 @@ def human_time(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def is_first_process() -> bool:
+    """Whether this process writes and prints for its job, when a launcher has started several."""
+    return os.environ.get("RANK", "0") == "0"

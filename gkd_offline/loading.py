@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -44,9 +45,7 @@ def _leave_signals_to_parent(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def load(
-    make: Callable[[K], B], keys: Iterable[K], workers: int, device: torch.device
-) -> Generator[B, None, None]:
+def load(make: Callable[[K], B], keys: Iterable[K], workers: int, device: torch.device) -> Generator[B, None, None]:
     """Yield `make(key)` for each key in order, with its tensors on `device`. Close it when done early."""
     on_gpu = device.type == "cuda"
     loader = DataLoader(
@@ -56,6 +55,8 @@ def load(
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=on_gpu,
+        # Forked workers start at once, share the parent's memory, and need no __main__ guard in scripts.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # Or each loader would draw from the global stream.
     )

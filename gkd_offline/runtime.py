@@ -94,6 +94,12 @@ def progress(label: str, total: int, unit: str, initial: int = 0, show: bool = T
     """A bar on standard error, with rate and time left. Logs get a line every half minute."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=label, total=total, unit=unit, initial=initial, disable=not show, mininterval=interval,
-        maxinterval=60, dynamic_ncols=True,
-    )  # fmt: skip
+        desc=label,
+        total=total,
+        unit=unit,
+        initial=initial,
+        disable=not show,
+        mininterval=interval,
+        maxinterval=60,
+        dynamic_ncols=True,
+    )

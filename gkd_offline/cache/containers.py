@@ -28,9 +28,7 @@ class Container:
         """The file that holds a field, as what follows the shard's name."""
         return self.extension
 
-    def write(
-        self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]
-    ) -> Offsets:
+    def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         """Write a shard, and return where each record of each field starts in its data file."""
         raise NotImplementedError
 
@@ -59,9 +57,7 @@ class Zarr(Container):
     def data_file(self, field: Field) -> str:
         return f".zarr/{field.name}/c" + "/0" * (1 + len(field.shape or ()))
 
-    def write(
-        self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]
-    ) -> Offsets:
+    def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         import zarr
 
         group = zarr.create_group(path, zarr_format=3)
@@ -72,9 +68,14 @@ class Zarr(Container):
             chunks = -(-len(column) // rows)
             rows = -(-len(column) // chunks)
             array = group.create_array(
-                name, shape=column.shape, dtype=column.dtype, chunks=(rows, *column.shape[1:]),
-                shards=(rows * chunks, *column.shape[1:]), compressors=None, config={"write_empty_chunks": True},
-            )  # fmt: skip
+                name,
+                shape=column.shape,
+                dtype=column.dtype,
+                chunks=(rows, *column.shape[1:]),
+                shards=(rows * chunks, *column.shape[1:]),
+                compressors=None,
+                config={"write_empty_chunks": True},
+            )
             array[...] = column
         return {field.name: _starts(field, records) for field in fields}
 
@@ -84,9 +85,7 @@ class Hdf5(Container):
 
     extension = ".h5"
 
-    def write(
-        self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]
-    ) -> Offsets:
+    def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         import h5py
 
         # Through a Python file, a full disk is an ordinary OSError.
@@ -101,9 +100,7 @@ class WebDataset(Container):
 
     extension = ".tar"
 
-    def write(
-        self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]
-    ) -> Offsets:
+    def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         from webdataset.writer import TarWriter
 
         keys = [f"{slot.image:09d}_{slot.view:04d}" for slot in slots]
@@ -115,8 +112,7 @@ class WebDataset(Container):
             ends = {member.name: member.offset_data + member.size for member in archive}
         return {
             f.name: [
-                ends[f"{key}.{f.name}.{f.extension}"] - r[f.name].nbytes
-                for key, r in zip(keys, records, strict=True)
+                ends[f"{key}.{f.name}.{f.extension}"] - r[f.name].nbytes for key, r in zip(keys, records, strict=True)
             ]
             for f in fields
         }

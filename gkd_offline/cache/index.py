@@ -41,9 +41,7 @@ def unpack_row(row: bytes | bytearray) -> tuple[Slot, list[Extent]]:
     body = row[: -_CRC.size]
     if row[-_CRC.size :] != _CRC.pack(crc32(body)):
         raise OSError("its index fails its checksum")
-    return Slot(*_SLOT.unpack_from(body)), [
-        Extent(*values) for values in _EXTENT.iter_unpack(body[_SLOT.size :])
-    ]
+    return Slot(*_SLOT.unpack_from(body)), [Extent(*values) for values in _EXTENT.iter_unpack(body[_SLOT.size :])]
 
 
 def stored_crc(storage: Storage, name: str, size: int) -> int:

@@ -129,9 +129,7 @@ class Manifest(Settings):
         first, block = [entry for entry in self._numbered_blocks() if entry[0] <= shard][-1]
         start = (shard - first) * self.shard_records
         positions = range(start, min(start + self.shard_records, block.images * block.views))
-        return [
-            Slot(block.first_image + p // block.views, block.first_view + p % block.views) for p in positions
-        ]
+        return [Slot(block.first_image + p // block.views, block.first_view + p % block.views) for p in positions]
 
     def grown(self, images: int, views: int) -> Self:
         """The plan for a cache of this size. A complete cache keeps its shards and gains blocks."""
@@ -155,9 +153,7 @@ def read_manifest(storage: Storage) -> Manifest:
     try:
         document = parse_versioned(storage.read_all(MANIFEST), name, FORMAT_VERSION)
     except (FileNotFoundError, NotADirectoryError):
-        raise GkdError(
-            f"{storage.label} is not a cache: it has no {MANIFEST}. Run `gkd-cache build`."
-        ) from None
+        raise GkdError(f"{storage.label} is not a cache: it has no {MANIFEST}. Run `gkd-cache build`.") from None
     try:
         return Manifest.parse(document)
     except GkdError as error:

@@ -56,9 +56,7 @@ def read_checked(storage: Storage, manifest: Manifest, name: str) -> bytes:
     except FileNotFoundError:
         data = b""
     if checksum_of(data) != manifest.files.get(name):
-        raise GkdError(
-            f"{storage.label}/{name} is missing or damaged. Restore it from a copy, or build again."
-        )
+        raise GkdError(f"{storage.label}/{name} is missing or damaged. Restore it from a copy, or build again.")
     return data
 
 
@@ -72,9 +70,7 @@ class Cache(Dataset[Record]):
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
         if not manifest.complete:
-            raise GkdError(
-                f"{storage.label} is not complete. Repeat the command that began it, to finish it."
-            )
+            raise GkdError(f"{storage.label} is not complete. Repeat the command that began it, to finish it.")
         self.storage, self.spec, self.teacher = storage, manifest.spec, manifest.teacher
         self.codec = make_codec(manifest.spec, manifest.teacher.width, read_axes(storage, manifest))
         self.images = manifest.images - len(manifest.skipped)
@@ -121,14 +117,10 @@ class Cache(Dataset[Record]):
         prefixes = [variant_prefix(view) for view in (None, *masked_views)]
         parts = [field.name for field in self.codec.fields()]
         masks = [f"{prefix}mask" for prefix in prefixes[1:]]
-        raw = self.read_fields(
-            slot, ["pixels", *masks, *(prefix + part for prefix in prefixes for part in parts)]
-        )
+        raw = self.read_fields(slot, ["pixels", *masks, *(prefix + part for prefix in prefixes for part in parts)])
         tokens = [self.codec.unpack({part: raw[prefix + part] for part in parts}) for prefix in prefixes]
         pixels = decode_pixels(raw["pixels"], self.spec.pixels)
-        return Stored(
-            raw["pixels"], pixels, tokens[0], [raw[name].astype(bool) for name in masks], tokens[1:]
-        )
+        return Stored(raw["pixels"], pixels, tokens[0], [raw[name].astype(bool) for name in masks], tokens[1:])
 
     def read_fields(self, slot: Slot, names: Iterable[str] | None = None) -> Parts:
         """Fields as they are stored, all of them by default."""
@@ -136,9 +128,7 @@ class Cache(Dataset[Record]):
         shard, sizes, length = shard_name(number), self._sizes[number].tolist(), row_size(len(self._fields))
         values = {}
         try:
-            found, extents = unpack_row(
-                self.storage.read(f"{shard}.idx", row * length, (row + 1) * length, sizes[-1])
-            )
+            found, extents = unpack_row(self.storage.read(f"{shard}.idx", row * length, (row + 1) * length, sizes[-1]))
             if found != slot:
                 raise OSError("its index belongs to another shard")
             for name in names or self._fields:
@@ -153,9 +143,7 @@ class Cache(Dataset[Record]):
                 values[name] = np.require(value.reshape(field.shape or -1), requirements="A")
         except (OSError, ValueError) as error:
             where = self.storage.label
-            raise GkdError(
-                f"{shard} of {where} is damaged: {error}. Run `gkd-cache verify --repair`."
-            ) from None
+            raise GkdError(f"{shard} of {where} is damaged: {error}. Run `gkd-cache verify --repair`.") from None
         return values
 
     def sources(self) -> list[SourceImage]:
@@ -164,9 +152,7 @@ class Cache(Dataset[Record]):
     def fingerprint(self) -> str:
         """The same for a copy of this cache, for another container, and after more views are added."""
         spec = self.spec.model_dump(exclude={"views", "format", "shard_records"})
-        return digest_of(
-            [spec, self.teacher.fingerprint, self._manifest.content, self._manifest.earlier_error]
-        )
+        return digest_of([spec, self.teacher.fingerprint, self._manifest.content, self._manifest.earlier_error])
 
 
 def open_cache(path: str | os.PathLike[str]) -> Cache:

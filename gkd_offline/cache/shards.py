@@ -43,16 +43,14 @@ def write_shard(folder: Path, plan: Manifest, codec: Codec, number: int, records
         with atomic(path) as temporary:
             offsets = container.write(temporary, fields, list(records), list(records.values()))
         written += sorted(file for file in [path, *path.rglob("*")] if file.is_file())
-        runs = defaultdict(list)
+        runs: dict[str, list[tuple[int, Slot, str]]] = defaultdict(list)
         for field in fields:
             runs[container.data_file(field)] += zip(
                 offsets[field.name], records, [field.name] * len(records), strict=True
             )
         for file, entries in runs.items():
             extents.update(_measure(folder / (name + file), sorted(entries), records))
-    rows = (
-        pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in plan.slots(number)
-    )
+    rows = (pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in plan.slots(number))
     write_bytes(written[0], b"".join(rows))
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in written}
     storage = Folder(str(folder))

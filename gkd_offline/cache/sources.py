@@ -76,7 +76,5 @@ def match_sources(stored: Sequence[SourceImage], given: Sequence[ImageFile]) -> 
             f"The cache holds images that --images does not: {some(missing)}. "
             "To add images, give the old folders too. Otherwise choose another --out."
         )
-    refuse_changed(
-        [f.path for source, f in zip(stored, files, strict=True) if not is_unchanged(source, f.path)]
-    )
+    refuse_changed([f.path for source, f in zip(stored, files, strict=True) if not is_unchanged(source, f.path)])
     return [*files, *free.values()]

@@ -50,9 +50,7 @@ class Url:
             system, path = fsspec.url_to_fs(f"{self._url}/{name}")
             return getattr(system, method)(path, **arguments)
         except ImportError as error:
-            raise GkdError(
-                f"{self.label} needs the remote extra: pip install '.[remote]' ({error})."
-            ) from None
+            raise GkdError(f"{self.label} needs the remote extra: pip install '.[remote]' ({error}).") from None
         except FileNotFoundError:
             raise FileNotFoundError(f"{name} is missing, or the server cannot be reached") from None
         except Exception as error:  # Each file system raises its own client's errors.

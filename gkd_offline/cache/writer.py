@@ -41,24 +41,18 @@ class Writer:
         """A shard's receipt, if that shard is finished, belongs to this plan and still has its files."""
         try:
             receipt = Receipt.model_validate(json.loads(self._receipt_path(number).read_bytes()))
-            whole = all(
-                (self.folder / name).stat().st_size == size for name, (size, _) in receipt.shard.files.items()
-            )
+            whole = all((self.folder / name).stat().st_size == size for name, (size, _) in receipt.shard.files.items())
         except (FileNotFoundError, ValueError):
             return None
         return receipt if whole and receipt.slots == digest_of([self.plan.slots(number)]) else None
 
-    def write(
-        self, number: int, records: Callable[[], dict[Slot, Parts]], sources: dict[int, SourceImage]
-    ) -> None:
+    def write(self, number: int, records: Callable[[], dict[Slot, Parts]], sources: dict[int, SourceImage]) -> None:
         remove(self._receipt_path(number))
         shard = write_shard(self.folder, self.plan, self.codec, number, records())
         receipt = Receipt(shard=shard, slots=digest_of([self.plan.slots(number)]), sources=sources)
         write_bytes(self._receipt_path(number), json.dumps(receipt.model_dump()).encode())
 
-    def write_all(
-        self, jobs: Iterable[tuple[int, Callable[[], dict[Slot, Parts]], dict[int, SourceImage]]]
-    ) -> None:
+    def write_all(self, jobs: Iterable[tuple[int, Callable[[], dict[Slot, Parts]], dict[int, SourceImage]]]) -> None:
         """Pack and write each shard on a second thread while the next one is being made."""
         with naming_a_full_disk(self.folder), ThreadPoolExecutor(1) as pool:
             pending: Future[None] | None = None
@@ -89,10 +83,15 @@ class Writer:
         files = {name: value for name, value in self.plan.files.items() if not name.endswith(".jsonl")}
         files[self.plan.images_file] = checksum_of(listing)
         manifest = Manifest.parse(
-            {**dict(self.plan), "complete": True, "skipped": skipped, "files": files,
-             "content": digest_of(source.digest for source in ordered),
-             "shards": [shards[number] for number in range(self.plan.shard_count)]}
-        )  # fmt: skip
+            {
+                **dict(self.plan),
+                "complete": True,
+                "skipped": skipped,
+                "files": files,
+                "content": digest_of(source.digest for source in ordered),
+                "shards": [shards[number] for number in range(self.plan.shard_count)],
+            }
+        )
         with naming_a_full_disk(self.folder):
             if self.plan.files.get(manifest.images_file) != files[manifest.images_file]:
                 write_bytes(self.folder / manifest.images_file, listing)
@@ -106,9 +105,7 @@ def tidy(folder: Path, manifest: Manifest) -> None:
     remove(folder / RECEIPTS)
     stale = [path for path in folder.glob("images*.jsonl") if path.name not in manifest.files]
     stale += [
-        path
-        for path in folder.glob("shards/[0-9]*")
-        if path.stem.isdigit() and int(path.stem) >= len(manifest.shards)
+        path for path in folder.glob("shards/[0-9]*") if path.stem.isdigit() and int(path.stem) >= len(manifest.shards)
     ]
     for path in [*stale, *folder.glob(f"shards/.*{PARTIAL}")]:
         remove(path)
@@ -121,9 +118,7 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise GkdError(
-            f"The disk of {folder} is full. Free some space and repeat the command to resume."
-        ) from None
+        raise GkdError(f"The disk of {folder} is full. Free some space and repeat the command to resume.") from None
 
 
 def begin(folder: Path, plan: Manifest, axes: Axes | None) -> Manifest:

@@ -30,11 +30,7 @@ def colour_jitter(rng: np.random.Generator) -> NDArray[np.float32]:
 def apply_colour(pixels: Tensor, maps: Tensor) -> Tensor:
     """Apply (B, 3, 4) colour maps to (B, 3, H, W) pixels, on their device."""
     with full_precision(pixels.device):
-        return (
-            torch.baddbmm(maps[..., 3:], maps[..., :3], pixels.flatten(2).float())
-            .clamp_(0, 255)
-            .view(pixels.shape)
-        )
+        return torch.baddbmm(maps[..., 3:], maps[..., :3], pixels.flatten(2).float()).clamp_(0, 255).view(pixels.shape)
 
 
 def random_crop(

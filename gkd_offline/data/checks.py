@@ -22,11 +22,7 @@ def size_problem(pair: Pair) -> str | None:
     (image, turned), (mask, _) = read_size(pair.image), read_size(pair.mask)
     if image == mask:
         return None
-    why = (
-        ", once its EXIF turn is applied; the mask was drawn unturned"
-        if turned and image == mask[::-1]
-        else ""
-    )
+    why = ", once its EXIF turn is applied; the mask was drawn unturned" if turned and image == mask[::-1] else ""
     return f"{pair.mask} is {mask[0]}x{mask[1]} but {pair.image.name} is {image[0]}x{image[1]}{why}"
 
 
@@ -47,9 +43,7 @@ def usable(data: Dataset, skip_bad_pairs: bool) -> Dataset:
         summary = f"{data.name}: {len(problems)} of {len(problems) + len(pairs)} images have no usable mask"
         expected = data.ref.layout and data.ref.layout.flawed and not data.pairing.unpaired
         if not pairs or not (skip_bad_pairs or expected):
-            raise GkdError(
-                f"{summary}: {some(problems, 3)}. `gkd check` lists all; --skip-bad-pairs leaves them out."
-            )
+            raise GkdError(f"{summary}: {some(problems, 3)}. `gkd check` lists all; --skip-bad-pairs leaves them out.")
         log.warning("%s and are left out: %s.", summary, some(problems, 3))
     for pair in pairs[:: max(1, len(pairs) // SAMPLED_MASKS)]:
         data.labels.read(pair.mask)

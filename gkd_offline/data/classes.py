@@ -6,13 +6,20 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from gkd_offline.errors import GkdError
+from gkd_offline.errors import GkdError, repeated
 from gkd_offline.files import read_text
 
 IGNORE = 255
 """The label of an unlabelled pixel, once a mask has been read."""
-CLASS_FILES = ("classes.txt", "class_names.txt", "label_colors.txt", "labelmap.txt", "labels.txt", "classes.csv",
-               "class_dict.csv")  # fmt: skip
+CLASS_FILES = (
+    "classes.txt",
+    "class_names.txt",
+    "label_colors.txt",
+    "labelmap.txt",
+    "labels.txt",
+    "classes.csv",
+    "class_dict.csv",
+)
 
 Colour = tuple[int, int, int]
 
@@ -61,16 +68,9 @@ def find_class_file(folder: Path) -> Path | None:
 
 def read_classes(path: Path) -> Classes:
     """One class a line: a name, with a colour or its index before or after it."""
-    lines = [
-        line.strip().strip(",;").strip()
-        for line in unicodedata.normalize("NFC", read_text(path)).splitlines()
-    ]
+    lines = [line.strip().strip(",;").strip() for line in unicodedata.normalize("NFC", read_text(path)).splitlines()]
     # labelme lists __ignore__ first, and gives it no index.
-    lines = [
-        line
-        for line in lines
-        if line and line != "__ignore__" and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)
-    ]
+    lines = [line for line in lines if line and line != "__ignore__" and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
     if lines and len(header := re.findall(r"[^\W_]+", lines[0].lower())) > 1 and set(header) <= _COLUMNS:
         lines = lines[1:]
     lines = [line.replace('"', "") for line in lines]
@@ -90,12 +90,9 @@ def read_classes(path: Path) -> Classes:
         lines = [numbered[row]["name"].strip() for row in order]
         colours = colours and [colours[row] for row in order]
     if not 2 <= len(lines) <= IGNORE:
-        raise GkdError(
-            f"{path} lists {len(lines)} classes. It needs 2 to {IGNORE}, one a line, background included."
-        )
-    for values in (lines, colours or []):
-        if repeated := [value for value in values if values.count(value) > 1]:
-            raise GkdError(f"{path} lists {repeated[0]} twice.")
+        raise GkdError(f"{path} lists {len(lines)} classes. It needs 2 to {IGNORE}, one a line, background included.")
+    if twice := repeated([*lines, *(colours or [])]):
+        raise GkdError(f"{path} lists {twice[0]} twice.")
     return Classes(tuple(lines), tuple(colours) if colours else None)
 
 

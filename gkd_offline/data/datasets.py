@@ -98,9 +98,7 @@ def open_datasets(
                 raise GkdError(f"{data} has no classes.txt. Give --classes FILE, with one class name a line.")
             classes, labels = found, _own_labels(found, ignore_label, pairing.pairs)
         if known and classes.names != known.names:
-            raise GkdError(
-                f"{data} has the classes {some(classes.names)}, but {some(known.names)} are expected."
-            )
+            raise GkdError(f"{data} has the classes {some(classes.names)}, but {some(known.names)} are expected.")
         full_name = f"{name}/{listing.part}" if listing.part else name
         datasets.append(Dataset(full_name, ref, listing.domain, pairing, classes, labels))
     return datasets

@@ -16,9 +16,23 @@ MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|lab|l|m|gt|seg|segmentation|labe
 _PLAIN_MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation)$", re.I)
 _PICTURES = {"image", "images", "img", "imgs", "jpegimages", "rgb", "leftimg"}
 _MASKS = {
-    "ann", "annotations", "gt", "gtcoarse", "gtfine", "gts", "instances", "label", "labels", "mask", "masks",
-    "panoptic", "segmentationclass", "segmentationobject", "ss", "trainannot",
-}  # fmt: skip
+    "ann",
+    "annotations",
+    "gt",
+    "gtcoarse",
+    "gtfine",
+    "gts",
+    "instances",
+    "label",
+    "labels",
+    "mask",
+    "masks",
+    "panoptic",
+    "segmentationclass",
+    "segmentationobject",
+    "ss",
+    "trainannot",
+}
 _TRAIN = {"train", "training"}
 _TEST = {"val", "valid", "validation", "test", "testing"}
 
@@ -32,7 +46,7 @@ def walk(root: Path, choose: Chooser | None = None) -> list[str]:
 
     def visit(folder: Path, prefix: str, above: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(folder)
-        if real in above:
+        if any(Path(outer).is_relative_to(real) for outer in above):  # A link back up would never end.
             return
         folders = []
         with os.scandir(folder) as entries:

@@ -45,9 +45,7 @@ def list_folder(root: Path, split: str | None) -> Listing:
         if images is None:
             raise MissingSplit(f"{root} has no split named {split}.")
     folder = images or root
-    pictures, beside = split_masks_beside(
-        walk(folder, lambda at, names: [n for n in names if at / n != masks])
-    )
+    pictures, beside = split_masks_beside(walk(folder, lambda at, names: [n for n in names if at / n != masks]))
 
     def list_masks() -> list[tuple[str, Path]]:
         if masks is None and not beside:

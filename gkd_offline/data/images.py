@@ -71,8 +71,9 @@ def read_size(path: Path) -> tuple[tuple[int, int], bool]:
     with _opened(path) as image:
         # A PNG's getexif() decodes every pixel unless the tag came before them.
         exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
-        turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        return (image.size[::-1] if turned else image.size), turned
+        turned = exif.get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        swap = turned and image.format != "TIFF"  # Pillow turns a TIFF's size by itself.
+        return (image.size[::-1] if swap else image.size), turned
 
 
 def read_mask(path: Path) -> NDArray[np.integer]:
@@ -87,9 +88,7 @@ def read_mask(path: Path) -> NDArray[np.integer]:
         values = np.asarray(upright.getchannel(0) if upright.mode in ("LA", "PA") else upright)
         if values.dtype.kind == "f":
             raise ValueError("a mask must hold whole numbers")
-    return (
-        values[..., :3] if values.ndim == 3 else values.astype(np.uint8) if values.dtype == bool else values
-    )
+    return values[..., :3] if values.ndim == 3 else values.astype(np.uint8) if values.dtype == bool else values
 
 
 def resize_labels(labels: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:

@@ -20,9 +20,7 @@ def list_tiles(root: Path, split: str) -> Listing:
             continue
         potsdam, vaihingen, tag = match[1], match[2], (match[3] or "").lower()
         train = (
-            int(potsdam.split("_")[1]) < _POTSDAM_FIRST_VAL_COLUMN
-            if potsdam
-            else int(vaihingen) in _VAIHINGEN_TRAIN
+            int(potsdam.split("_")[1]) < _POTSDAM_FIRST_VAL_COLUMN if potsdam else int(vaihingen) in _VAIHINGEN_TRAIN
         )
         if tag.endswith("noboundary"):
             tag = "eroded"

@@ -61,9 +61,7 @@ class Kind:
         parts = [part for part in self.parts if (root / self.images.format(split=split, part=part)).is_dir()]
         if not parts:
             missing = root / self.images.format(split=split, part=self.parts[0])
-            raise MissingSplit(
-                f"{missing} does not exist. Give the dataset's root as unpacked, and a split it has."
-            )
+            raise MissingSplit(f"{missing} does not exist. Give the dataset's root as unpacked, and a split it has.")
         return [self._list(root, split, part) for part in parts]
 
     def _list(self, root: Path, split: str | None, part: str) -> Listing:
@@ -80,13 +78,14 @@ class Kind:
 
 
 _LONG_NAMES = ("training", "validation")
-_ISPRS = Kind(
-    "img_dir/{split}", ("ann_dir/{split}",), tables.AERIAL_IDS, tables.AERIAL, Protocol(), None, tiles=True
-)
+_ISPRS = Kind("img_dir/{split}", ("ann_dir/{split}",), tables.AERIAL_IDS, tables.AERIAL, Protocol(), None, tiles=True)
 
 KINDS = {
     "cityscapes": Kind(
-        "leftImg8bit/{split}", ("gtFine/{split}",), tables.CITYSCAPES_IDS, protocol=Protocol(512, 1024),
+        "leftImg8bit/{split}",
+        ("gtFine/{split}",),
+        tables.CITYSCAPES_IDS,
+        protocol=Protocol(512, 1024),
         suffixes=("_leftImg8bit", "_gtFine_labelIds"),
     ),
     "gta5": Kind("images", ("labels",), tables.CITYSCAPES_IDS, flawed=True),
@@ -96,16 +95,23 @@ KINDS = {
         "images/10k/{split}", ("labels/sem_seg/masks/{split}",), tables.TRAIN_IDS, protocol=Protocol(720, 1280)
     ),
     "mapillary": Kind(
-        "{split}/images", ("{split}/v1.2/labels", "{split}/labels"), tables.mapillary_ids,
-        protocol=Protocol(512, 1024, label_scale=0.5), split_names=_LONG_NAMES,
+        "{split}/images",
+        ("{split}/v1.2/labels", "{split}/labels"),
+        tables.mapillary_ids,
+        protocol=Protocol(512, 1024, label_scale=0.5),
+        split_names=_LONG_NAMES,
     ),
     "acdc": Kind(
-        "rgb_anon/{part}/{split}", ("gt/{part}/{split}",), tables.TRAIN_IDS, protocol=Protocol(540, 960),
-        suffixes=("_rgb_anon", "_gt_labelTrainIds"), parts=("night", "snow", "fog", "rain"),
+        "rgb_anon/{part}/{split}",
+        ("gt/{part}/{split}",),
+        tables.TRAIN_IDS,
+        protocol=Protocol(540, 960),
+        suffixes=("_rgb_anon", "_gt_labelTrainIds"),
+        parts=("night", "snow", "fog", "rain"),
     ),
     "potsdam": _ISPRS,
     "vaihingen": _ISPRS,
     "ade20k": Kind(
         "images/{split}", ("annotations/{split}",), tables.ADE20K_IDS, tables.ADE20K, split_names=_LONG_NAMES
     ),
-}  # fmt: skip
+}

@@ -52,9 +52,7 @@ class LabelMap:
     def _from_colours(self, path: Path, stored: NDArray[np.integer]) -> NDArray[np.uint8]:
         if self.saturate:
             stored = (stored >> 7) * np.uint8(255)
-        packed = (
-            stored[..., 0].astype(np.uint32) << 16 | stored[..., 1].astype(np.uint32) << 8 | stored[..., 2]
-        )
+        packed = stored[..., 0].astype(np.uint32) << 16 | stored[..., 1].astype(np.uint32) << 8 | stored[..., 2]
         table = np.zeros(1 << 24, np.uint16)  # Untouched pages cost nothing.
         for (red, green, blue), label in self.colours.items():
             table[red << 16 | green << 8 | blue] = label + 1

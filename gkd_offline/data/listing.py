@@ -45,9 +45,7 @@ class Pairing:
 def keyed(folder: Path, names: Iterable[str], prefix: str = "", suffix: str = "") -> Keyed:
     """The files whose names carry `suffix`, keyed by what is left without it and `prefix`."""
     keys = ((pairing_key(name), name) for name in names)
-    return [
-        (key.removesuffix(suffix).removeprefix(prefix), folder / n) for key, n in keys if key.endswith(suffix)
-    ]
+    return [(key.removesuffix(suffix).removeprefix(prefix), folder / n) for key, n in keys if key.endswith(suffix)]
 
 
 def pair_up(listing: Listing) -> Pairing:
@@ -59,9 +57,7 @@ def pair_up(listing: Listing) -> Pairing:
     for key, path in listing.masks():
         # a.png, then a_mask.png, then a.jpg.png
         match = next((k for k in (key, MASK_SUFFIX.sub("", key), pairing_key(key)) if k in images), None)
-        if match is not None and (
-            match in (key, MASK_SUFFIX.sub("", key)) or key.endswith(images[match][0].suffix)
-        ):
+        if match is not None and (match in (key, MASK_SUFFIX.sub("", key)) or key.endswith(images[match][0].suffix)):
             masks[match].append(path)
         else:
             result.spare_masks.append(path)

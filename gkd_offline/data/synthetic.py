@@ -18,9 +18,7 @@ CLASSES = {
 }
 
 
-def make_scene(
-    rng: np.random.Generator, size: tuple[int, int], dusk: bool
-) -> tuple[Image.Image, Image.Image]:
+def make_scene(rng: np.random.Generator, size: tuple[int, int], dusk: bool) -> tuple[Image.Image, Image.Image]:
     """A picture and its labels. At dusk the light is dim and warm, and the camera is noisy and soft."""
     width, height = size
     picture, labels = Image.new("RGB", size), Image.new("L", size)

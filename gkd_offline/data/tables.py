@@ -57,9 +57,7 @@ def mapillary_ids(root: Path) -> LabelMap:
 
 
 _AERIAL_COLOURS = ((255, 255, 255), (0, 0, 255), (0, 255, 255), (0, 255, 0), (255, 255, 0), (255, 0, 0))
-AERIAL = Classes(
-    ("impervious surface", "building", "low vegetation", "tree", "car", "clutter"), _AERIAL_COLOURS
-)
+AERIAL = Classes(("impervious surface", "building", "low vegetation", "tree", "car", "clutter"), _AERIAL_COLOURS)
 AERIAL_IDS = LabelMap(
     _table(list(range(1, 7)), [0]),
     colours={(0, 0, 0): IGNORE, **{colour: index for index, colour in enumerate(_AERIAL_COLOURS)}},

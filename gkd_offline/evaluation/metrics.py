@@ -20,10 +20,7 @@ class Confusion:
         assert predicted.shape == labels.shape
         found, wanted = predicted.ravel(), labels.ravel()
         for start in range(0, len(found), _PIECE):
-            cells = (
-                wanted[start : start + _PIECE].astype(np.intp) * len(self.names)
-                + found[start : start + _PIECE]
-            )
+            cells = wanted[start : start + _PIECE].astype(np.intp) * len(self.names) + found[start : start + _PIECE]
             self.counts += np.bincount(cells, minlength=len(self.counts))
 
     def scores(self) -> dict[str, Any]:

@@ -55,9 +55,7 @@ class Predictor:
             return ref.layout.protocol
         return Protocol(self.settings.image_size or self.card.image_size)
 
-    def prepare(
-        self, image: Image.Image, protocol: Protocol, size: tuple[int, int] | None = None
-    ) -> Prepared:
+    def prepare(self, image: Image.Image, protocol: Protocol, size: tuple[int, int] | None = None) -> Prepared:
         scales = []
         for scale in self.settings.scale:
             seen = protocol.seen_size(image.size, scale)
@@ -71,7 +69,10 @@ class Predictor:
 
     def __call__(self, image: Image.Image | str | os.PathLike[str]) -> NDArray[np.uint8]:
         picture = to_rgb(image) if isinstance(image, Image.Image) else read_image(Path(image))
-        return next(self.stream([(self.prepare(picture, self.protocol()), None)]))[0]
+        return self.segment(self.prepare(picture, self.protocol()))
+
+    def segment(self, prepared: Prepared) -> NDArray[np.uint8]:
+        return next(self.stream([(prepared, None)]))[0]
 
     def stream(self, items: Iterable[tuple[Prepared, T]]) -> Iterator[tuple[NDArray[np.uint8], T]]:
         """Each image's labels, in order and with what it came with. A batch may span several images."""
@@ -79,9 +80,7 @@ class Predictor:
         size = self.settings.batch_size or inference_batch(self.device, 2 * self.model.encoder.grid**2)
         while batch := list(islice(windows, size)):
             with torch.no_grad(), autocast(self.device, self.settings.precision):
-                coarse = self.model.coarse_scores(
-                    torch.stack([self.model.pad(pixels) for *_, pixels in batch])
-                )
+                coarse = self.model.coarse_scores(torch.stack([self.model.pad(pixels) for *_, pixels in batch]))
             if self.card.head == "linear" and (self.settings.flip or len(self.settings.scale) > 1):
                 coarse = coarse.softmax(1)  # Logits of different scales are not comparable.
             for (mosaic, extra, window, _), scores in zip(batch, coarse, strict=True):
@@ -92,9 +91,7 @@ class Predictor:
     def _windows(self, items: Iterable[tuple[Prepared, T]]) -> Iterator[Any]:
         for prepared, extra in items:
             scales = [pixels.to(self.device) for pixels in prepared.scales]
-            mosaic = Mosaic(
-                scales, self.settings.flip, prepared.size, len(self.classes), self.card.crop, self.stride
-            )
+            mosaic = Mosaic(scales, self.settings.flip, prepared.size, len(self.classes), self.card.crop, self.stride)
             for window, pixels in mosaic.windows():
                 yield mosaic, extra, window, pixels
 

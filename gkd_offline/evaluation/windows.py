@@ -50,9 +50,7 @@ class Mosaic:
         self.labels: NDArray[np.uint8] = np.empty(size[::-1], np.uint8)
         self._done_rows = 0
         self._layers = [
-            self._layer(pixels, mirrored, stride)
-            for pixels in scales
-            for mirrored in (False, True)[: 1 + flip]
+            self._layer(pixels, mirrored, stride) for pixels in scales for mirrored in (False, True)[: 1 + flip]
         ]
 
     def _layer(self, pixels: Tensor, mirrored: bool, stride: int) -> _Layer:
@@ -67,11 +65,7 @@ class Mosaic:
 
     def windows(self) -> Iterator[tuple[Window, Tensor]]:
         """Every window with its pixels. All scales move down the image together."""
-        rows = [
-            (top / layer.pixels.shape[1], n, top)
-            for n, layer in enumerate(self._layers)
-            for top in layer.tops
-        ]
+        rows = [(top / layer.pixels.shape[1], n, top) for n, layer in enumerate(self._layers) for top in layer.tops]
         for _, number, top in sorted(rows):
             layer = self._layers[number]
             for left in layer.lefts:
@@ -94,31 +88,23 @@ class Mosaic:
         if window.left == layer.lefts[-1]:
             layer.finished_rows = next((top for top in layer.tops if top > window.top), height)
             self._emit()
-        return self._done_rows == len(self.labels) and all(
-            a.finished_rows == a.pixels.shape[1] for a in self._layers
-        )
+        return self._done_rows == len(self.labels) and all(a.finished_rows == a.pixels.shape[1] for a in self._layers)
 
     def _source_rows(self, layer: _Layer) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
         """For each row of the labels and one more: the two rows to blend, and the lower one's share."""
         height = layer.pixels.shape[1]
-        spots = ((np.arange(len(self.labels) + 1) + 0.5) * (height / len(self.labels)) - 0.5).clip(
-            0, height - 1
-        )
+        spots = ((np.arange(len(self.labels) + 1) + 0.5) * (height / len(self.labels)) - 0.5).clip(0, height - 1)
         return np.floor(spots).astype(np.int64), np.ceil(spots).astype(np.int64), spots % 1
 
     def _emit(self) -> None:
         height, width = self.labels.shape
-        ready = min(
-            height, *(int(self._source_rows(a)[1].searchsorted(a.finished_rows)) for a in self._layers)
-        )
+        ready = min(height, *(int(self._source_rows(a)[1].searchsorted(a.finished_rows)) for a in self._layers))
         band = max(1, _BAND_VALUES // (width * self.classes))
         for start in range(self._done_rows, ready, band):
             rows = slice(start, min(ready, start + band))
             first, *others = (self._resized(layer, rows) for layer in self._layers)
             total = sum(others, first)
-            self.labels[rows] = (
-                total.numpy().argmax(-1) if total.is_cpu else total.argmax(-1).byte().cpu().numpy()
-            )
+            self.labels[rows] = total.numpy().argmax(-1) if total.is_cpu else total.argmax(-1).byte().cpu().numpy()
         self._done_rows = max(self._done_rows, ready)
 
     def _resized(self, layer: _Layer, rows: slice) -> Tensor:
@@ -132,7 +118,7 @@ class Mosaic:
         scores = scores / (layer.row_cover[first:last, None] * layer.column_cover)[..., None]
         if not same_size:
             weight = torch.from_numpy(share).float().to(scores.device)[:, None, None]
-            scores = scores[upper - first].lerp_(scores[lower - first], weight)
+            scores = scores[(upper - first).tolist()].lerp_(scores[(lower - first).tolist()], weight)
             size = (len(scores), self.labels.shape[1])
             scores = F.interpolate(scores.permute(2, 0, 1)[None], size, mode="bilinear")[0].permute(1, 2, 0)
         return scores.flip(1) if layer.mirrored else scores

@@ -32,9 +32,7 @@ def linear_loss(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     step = max(1, labels.shape[-1] // logits.shape[-1] // 4)
     labels = labels[:, step // 2 :: step, step // 2 :: step].long()
     flat = labels.flatten()
-    counts = logits.new_zeros(IGNORE + 1, dtype=torch.float32).index_add_(
-        0, flat, torch.ones_like(flat).float()
-    )
+    counts = logits.new_zeros(IGNORE + 1, dtype=torch.float32).index_add_(0, flat, torch.ones_like(flat).float())
     counts = counts[: logits.shape[1]]
     weights = (counts + 0.002 * flat.numel()).rsqrt()
     logits = resize_map(logits.float(), labels.shape[-1])
@@ -64,9 +62,7 @@ def mask_loss(
     for image, (embeddings, features, (query, target)) in enumerate(images):
         if target.numel():
             wanted[image].scatter_(1, query, present[image][target])
-            chosen = embeddings.take_along_dim(query[..., None], 1).take_along_dim(
-                target.argsort()[..., None], 1
-            )
+            chosen = embeddings.take_along_dim(query[..., None], 1).take_along_dim(target.argsort()[..., None], 1)
             masks = (chosen @ features.flatten(1)).unflatten(-1, features.shape[1:])
             with full_precision(labels.device):
                 terms = _point_losses(masks.float(), targets[image], target.sort().values, points)
@@ -93,9 +89,7 @@ def _costs(prediction: MaskPrediction, image: int, targets: Tensor, ids: Tensor,
     # A GPU takes all layers in one go. A CPU is faster with one at a time, which stays in its cache.
     group = len(probabilities) if targets.is_cuda else 1
     costs = []
-    for embeddings, chance in zip(
-        prediction.embeddings[image].split(group), probabilities.split(group), strict=True
-    ):
+    for embeddings, chance in zip(prediction.embeddings[image].split(group), probabilities.split(group), strict=True):
         logits = (embeddings.flatten(0, 1) @ features).float()
         with full_precision(targets.device):
             costs.append(matching_cost(chance.flatten(0, 1), logits, sampled, valid))
@@ -114,11 +108,7 @@ def _point_losses(masks: Tensor, targets: Tensor, matched: Tensor, points: int) 
     masks = masks.flatten(0, 1)[:, None]
     with torch.no_grad():
         where = torch.rand(len(masks), OVERSAMPLING * points, 2, device=masks.device)
-        doubtful = (
-            sample_points(masks, where)[:, 0]
-            .abs()
-            .topk(int(IMPORTANCE * points), largest=False, sorted=False)
-        )
+        doubtful = sample_points(masks, where)[:, 0].abs().topk(int(IMPORTANCE * points), largest=False, sorted=False)
         anywhere = torch.rand(len(masks), points - int(IMPORTANCE * points), 2, device=masks.device)
         where = torch.cat([where.take_along_dim(doubtful.indices[..., None], 1), anywhere], 1)
         if count == len(targets) - 1:  # Every layer has every target, in order: sample each map once.

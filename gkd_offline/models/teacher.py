@@ -34,9 +34,7 @@ class Teacher:
             if tokens.sum().isfinite():
                 return tokens
             if self.precision == "fp32":
-                raise GkdError(
-                    f"{self.name} gives non-finite features even in fp32. Its weights are damaged."
-                )
+                raise GkdError(f"{self.name} gives non-finite features even in fp32. Its weights are damaged.")
             wider: Precision = "bf16" if self.precision == "fp16" and has_bf16(self.device) else "fp32"
             log.warning("%s overflows in %s, so it runs in %s.", self.name, self.precision, wider)
             self.precision = wider

@@ -100,9 +100,7 @@ def _read_state(path: Path) -> dict[str, Tensor]:
         with torch.serialization.safe_globals([argparse.Namespace]):
             state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, KeyError) as error:
-        raise GkdError(
-            f"{path} is missing, damaged, or holds more than tensors, so it is not loaded."
-        ) from error
+        raise GkdError(f"{path} is missing, damaged, or holds more than tensors, so it is not loaded.") from error
     for key in ("model", "state_dict"):
         state = state.get(key, state) if isinstance(state, dict) else state
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
@@ -126,19 +124,16 @@ def _from_file(path: Path, architecture: str | None, pretrained: bool) -> tuple[
         elif architecture is not None:
             model = _create(architecture, False)
         else:
-            raise GkdError(
-                f"{path} does not say which architecture it is. Write NAME={path}, with a timm name."
-            )
+            raise GkdError(f"{path} does not say which architecture it is. Write NAME={path}, with a timm name.")
         if pretrained:
             if dinov2_layout:
                 state = checkpoint_filter_fn({"mask_token": torch.zeros(0), **state}, model)
-            if not any(key.startswith(("head.", "fc.", "classifier.")) for key in state):
-                model.reset_classifier(0)
-            model.load_state_dict(state, strict=True)
+            names = model.pretrained_cfg.get("classifier") or ()
+            classifier = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
+            model.reset_classifier(0)
+            model.load_state_dict({k: v for k, v in state.items() if not k.startswith(classifier)}, strict=True)
     except (RuntimeError, KeyError, ValueError) as error:
-        raise GkdError(
-            f"{path} does not fit the architecture: {' '.join(str(error).split())[:400]}"
-        ) from error
+        raise GkdError(f"{path} does not fit the architecture: {' '.join(str(error).split())[:400]}") from error
     return model, None if mask_token is None else mask_token.flatten().float()
 
 
@@ -151,6 +146,12 @@ def _dinov2_shaped(state: dict[str, Tensor]) -> Any:
     size = _WIDTHS.get(width, "tiny").replace("tiny", "small")
     name = f"vit_{size}_patch14{'_reg4' * registers}_dinov2.lvd142m"
     return _create(
-        name, False, embed_dim=width, num_heads=max(1, width // 64), depth=depth, patch_size=patch,
-        img_size=grid * patch, init_values=1.0 if "blocks.0.ls1.gamma" in state else 0.0,
-    )  # fmt: skip
+        name,
+        False,
+        embed_dim=width,
+        num_heads=max(1, width // 64),
+        depth=depth,
+        patch_size=patch,
+        img_size=grid * patch,
+        init_values=1.0 if "blocks.0.ls1.gamma" in state else 0.0,
+    )

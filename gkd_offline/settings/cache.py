@@ -95,9 +95,9 @@ class BuildSettings(Loading, CacheSpec):
 
     @model_validator(mode="after")
     def _budget_needs_compact(self) -> Self:
-        if "error_budget" in self.model_fields_set and self.codec != "compact" and not self.disk_budget:
-            if not (self.spec and "error_budget" in read_spec(self.spec)):
-                raise ValueError("--error-budget applies to --codec compact only")
+        unused = "error_budget" in self.model_fields_set and self.codec != "compact"
+        if unused and not (self.disk_budget or (self.spec and "error_budget" in read_spec(self.spec))):
+            raise ValueError("--error-budget applies to --codec compact only")
         return self
 
     @property

@@ -84,9 +84,7 @@ class Request:
     def is_done(self) -> bool:
         stored = self.stored
         return bool(
-            stored
-            and stored.complete
-            and (stored.images, stored.spec.views) == (len(self.files), self.spec.views)
+            stored and stored.complete and (stored.images, stored.spec.views) == (len(self.files), self.spec.views)
         )
 
 
@@ -125,17 +123,12 @@ def _build(request: Request, accelerator: Any) -> None:
     shared: list[Any] = [_prepare(request) if accelerator.is_main_process else None]
     plan, missing = broadcast_object_list(shared)[0]
     request.spec = plan.spec
-    writer = Writer(
-        folder, plan, make_codec(plan.spec, plan.teacher.width, read_axes(Folder(str(folder)), plan))
-    )
+    writer = Writer(folder, plan, make_codec(plan.spec, plan.teacher.width, read_axes(Folder(str(folder)), plan)))
     share = missing[accelerator.process_index :: accelerator.num_processes]
     request.extractor().fill(writer, share, show=accelerator.is_main_process)
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
-        moved = [
-            source._replace(path=file.path)
-            for source, file in zip(request.known, request.files, strict=False)
-        ]
+        moved = [source._replace(path=file.path) for source, file in zip(request.known, request.files, strict=False)]
         writer.seal(range(len(plan.shards), plan.shard_count), moved)
     accelerator.wait_for_everyone()
 
@@ -154,9 +147,7 @@ def _prepare(request: Request) -> tuple[Manifest, list[int]]:
         spec, stored = request.spec, request.stored
     plan = stored.grown(len(request.files), spec.views)
     writer = Writer(folder, plan, sampler.codec(spec))
-    missing = [
-        n for n in range(len(plan.shards), plan.shard_count) if not _is_reusable(writer, n, request.files)
-    ]
+    missing = [n for n in range(len(plan.shards), plan.shard_count) if not _is_reusable(writer, n, request.files)]
     size = sampler.size(spec)
     if request.stored and settings.disk_budget and size > settings.disk_budget:
         raise GkdError(f"{folder} would grow to {human_bytes(size)}, which is over --disk-budget.")
@@ -179,8 +170,6 @@ def _is_reusable(writer: Writer, number: int, files: list[ImageFile]) -> bool:
     receipt = writer.receipt(number)
     if receipt is None or any(files[image].path != source.path for image, source in receipt.sources.items()):
         return False
-    refuse_changed(
-        [source.path for source in receipt.sources.values() if not is_unchanged(source, source.path)]
-    )
+    refuse_changed([source.path for source in receipt.sources.values() if not is_unchanged(source, source.path)])
     # An image that was skipped gets another chance: it may have been mended since.
     return all(source.digest for source in receipt.sources.values())

@@ -49,9 +49,7 @@ def check_data(settings: CheckSettings) -> dict[str, Any]:
         "ok": not any(problems.values()),
         "pairs": sum(len(data.pairs) for data in datasets),
         "problems": problems,
-        "classes": {
-            name: {"pixels": int(pixels[i]), "images": int(images[i])} for i, name in enumerate(names)
-        },
+        "classes": {name: {"pixels": int(pixels[i]), "images": int(images[i])} for i, name in enumerate(names)},
         "ignored_pixels": int(pixels[IGNORE]),
     }
 

@@ -101,9 +101,7 @@ def distill(settings: DistillSettings) -> dict[str, Any]:
         if settings.warm_start:
             count = min(len(lessons.train), max(64, min(256, 2**16 // lessons.spec.patches)))
             with autocast(device, settings.precision):
-                model.warm_start(
-                    batches(maker, Sampler(len(lessons.train), count, settings.seed + 1).share(0))
-                )
+                model.warm_start(batches(maker, Sampler(len(lessons.train), count, settings.seed + 1).share(0)))
         return validate()
 
     with run.open(accelerator):
@@ -212,32 +210,22 @@ def _from_caches(settings: DistillSettings) -> Lessons:
     )
     views = CachedViews(caches, train, settings.views), CachedViews(caches, held_out, 1)
     inputs = {"cache": [f"{c.fingerprint()} with {settings.views or c.spec.views} views" for c in caches]}
-    return Lessons(
-        spec, first.teacher.width, sum(map(len, train)), *views, partial(cached_targets, caches), inputs
-    )
+    return Lessons(spec, first.teacher.width, sum(map(len, train)), *views, partial(cached_targets, caches), inputs)
 
 
 def _check_cache(settings: DistillSettings, cache: Cache, first: Cache) -> None:
     name, spec = cache.storage.label, cache.spec
     if (cache.teacher.fingerprint, spec.resize) != (first.teacher.fingerprint, first.spec.resize):
-        raise GkdError(
-            f"{name} and {first.storage.label} were made by different teachers, or with another --resize."
-        )
+        raise GkdError(f"{name} and {first.storage.label} were made by different teachers, or with another --resize.")
     if (spec.size, spec.patch) != (first.spec.size, first.spec.patch):
-        raise GkdError(
-            f"{name} and {first.storage.label} differ in size or patch. Chain two runs with --init RUN."
-        )
+        raise GkdError(f"{name} and {first.storage.label} differ in size or patch. Chain two runs with --init RUN.")
     if (settings.views or 0) > spec.views:
         raise GkdError(f"--views {settings.views} is more than the {spec.views} that {name} holds.")
     if settings.mask_target == "masked":
         if not spec.masked_views:
-            raise GkdError(
-                f"--mask-target masked needs a cache built with --masked-views, and {name} has none."
-            )
+            raise GkdError(f"--mask-target masked needs a cache built with --masked-views, and {name} has none.")
         if "mask_ratio" in settings.model_fields_set and settings.mask_ratio != spec.mask_ratio:
-            raise GkdError(
-                f"--mask-ratio {settings.mask_ratio} differs from the {spec.mask_ratio} of {name}'s masks."
-            )
+            raise GkdError(f"--mask-ratio {settings.mask_ratio} differs from the {spec.mask_ratio} of {name}'s masks.")
 
 
 @torch.no_grad()
@@ -246,6 +234,4 @@ def _save_pictures(run: Run, model: Distiller, batch: Batch) -> None:
     student, _, teacher, _ = model.tokens(batch)
     colours = pca_colours(teacher[:, 1:], student[:, 1:], model.student.grid)
     pictures = {"pixels": batch["pixels"], "teacher": colours[0], "student": colours[1]}
-    write_bytes(
-        run.folder / PICTURES, save({name: value.cpu().contiguous() for name, value in pictures.items()})
-    )
+    write_bytes(run.folder / PICTURES, save({name: value.cpu().contiguous() for name, value in pictures.items()}))

@@ -6,13 +6,13 @@ from typing import Any
 
 from gkd_offline.data.checks import usable
 from gkd_offline.data.datasets import open_datasets
-from gkd_offline.errors import GkdError
+from gkd_offline.errors import GkdError, repeated
 from gkd_offline.evaluation.predictor import open_predictor
 from gkd_offline.evaluation.scoring import score
 from gkd_offline.files import digest_of, write_json
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import EvalSettings
-from gkd_offline.training.run import RUN, read_run
+from gkd_offline.training.run import FORMAT_VERSION, RUN, read_run
 
 SCORES = "scores"
 
@@ -27,22 +27,30 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
         for text in settings.data
         for data in open_datasets(text, "val", settings.classes, ignore_label, predictor.class_list)
     ]
-    names = [data.name for data in datasets]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise GkdError(f"Two domains are called {repeated[0]}. Name them: --data NAME=DATA.")
+    if twice := repeated(data.name for data in datasets):
+        raise GkdError(f"Two domains are called {twice[0]}. Name them: --data NAME=DATA.")
     sources = _sources(settings.model)
-    domains = {data.name: {**score(predictor, data), "source": data.domain in sources} for data in datasets}
-    targets = [domain for domain in domains.values() if not domain["source"]] or list(domains.values())
-    result = {"domains": domains, "mean_miou": sum(domain["miou"] for domain in targets) / len(targets)}
+    read_with = {
+        "classes": settings.classes and str(settings.classes.absolute()),
+        "ignore_label": ignore_label,
+    }
+    domains = {
+        data.name: {**score(predictor, data), "source": data.domain in sources, **read_with} for data in datasets
+    }
+    result = {"domains": domains, "mean_miou": target_mean(domains)}
     if settings.out:
         write_json(settings.out, result)
     for name, domain in domains.items():
         with contextlib.suppress(OSError):  # A model on a read-only disk can still be scored.
-            kept = {"name": name, **domain, "classes": settings.classes and str(settings.classes.absolute())}
-            write_json(
-                settings.model / SCORES / f"{digest_of([name])}.json", {**kept, "ignore_label": ignore_label}
-            )
+            kept = {"format_version": FORMAT_VERSION, "name": name, **domain}
+            write_json(settings.model / SCORES / f"{digest_of([name])}.json", kept)
     return result
+
+
+def target_mean(domains: dict[str, dict[str, Any]]) -> float:
+    """The unweighted mean mIoU of the unseen domains, or of all if there are only source domains."""
+    targets = [domain for domain in domains.values() if not domain["source"]] or list(domains.values())
+    return sum(domain["miou"] for domain in targets) / len(targets)
 
 
 def _sources(model: Path) -> list[str]:

@@ -36,9 +36,14 @@ def export_onnx(settings: ExportSettings) -> dict[str, Any]:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
-            model, (samples[0],), input_names=["pixels"], output_names=["scores"], opset_version=OPSET,
-            dynamo=True, verbose=False,
-        )  # fmt: skip
+            model,
+            (samples[0],),
+            input_names=["pixels"],
+            output_names=["scores"],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
@@ -48,18 +53,11 @@ def export_onnx(settings: ExportSettings) -> dict[str, Any]:
         "crop": card.crop,
         "image_size": card.image_size,
     }
-    program.model.metadata_props.update(
-        {key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()}
-    )
+    program.model.metadata_props.update({key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()})
     with atomic(settings.out) as temporary:
         program.save(temporary, external_data=False)
         session = onnxruntime.InferenceSession(temporary, providers=["CPUExecutionProvider"])
-        same = [
-            session.run(None, {"pixels": x.numpy()})[0].argmax(1) == model(x).argmax(1).numpy()
-            for x in samples
-        ]
+        same = [session.run(None, {"pixels": x.numpy()})[0].argmax(1) == model(x).argmax(1).numpy() for x in samples]
         if (agreement := float(np.mean(same))) < LEAST_AGREEMENT:
-            raise GkdError(
-                f"ONNX and torch agree on only {agreement:.2%} of the pixels, so nothing was written."
-            )
+            raise GkdError(f"ONNX and torch agree on only {agreement:.2%} of the pixels, so nothing was written.")
     return {"out": str(settings.out), "bytes": settings.out.stat().st_size, "agreement": agreement}

@@ -68,9 +68,7 @@ def make_views(spec: CacheSpec, skip_unreadable: bool, jobs: Sequence[Job]) -> B
         batch["sources"][job.image] = identify(job.file, source.digest if source else "")
     if masks:
         pixels = np.stack([decode_pixels(data, spec.pixels) for data in batch["encoded"]])
-        batch.update(
-            pixels=torch.from_numpy(pixels).permute(0, 3, 1, 2), masks=torch.from_numpy(np.stack(masks))
-        )
+        batch.update(pixels=torch.from_numpy(pixels).permute(0, 3, 1, 2), masks=torch.from_numpy(np.stack(masks)))
     return batch
 
 
@@ -91,9 +89,7 @@ class Encoded:
 
     def records(self) -> dict[Slot, Parts]:
         rows = zip(self.slots, self.pixels, self.masks, self.tokens, strict=True)
-        return {
-            Slot(*slot): assemble(self.codec, pixels, masks, tokens) for slot, pixels, masks, tokens in rows
-        }
+        return {Slot(*slot): assemble(self.codec, pixels, masks, tokens) for slot, pixels, masks, tokens in rows}
 
 
 def _joined(batches: list[Encoded]) -> dict[Slot, Parts]:

@@ -23,6 +23,7 @@ def plan_cache(settings: BuildSettings) -> dict[str, Any]:
         "images": len(request.files),
         "views": spec.views,
         "codec": spec.codec,
+        "width": request.teacher().width,
         "records": records,
         "records_to_build": to_build,
         "bytes": size,

@@ -30,9 +30,7 @@ JOURNAL = ".predictions.jsonl"
 def predict(settings: PredictSettings) -> dict[str, Any]:
     """Write STEM.png of class indices for each image. Repeat it to resume."""
     out, journal = settings.out, settings.out / JOURNAL
-    written = (
-        dict(json.loads(line) for line in journal.read_text().split("\n")[:-1]) if journal.exists() else {}
-    )
+    written = dict(json.loads(line) for line in journal.read_text().split("\n")[:-1]) if journal.exists() else {}
     ours = {os.path.realpath(out / name) for name in written}
     refs = {
         Path(file.path): ref

@@ -47,7 +47,7 @@ def train_segmenter(settings: SegmentSettings) -> dict[str, Any]:
     plan = segment_plan(settings, len(samples))
     with seeded(settings.seed):
         encoder = load_encoder(settings.encoder, settings.init == "pretrained")
-        inputs = {
+        inputs: dict[str, Any] = {
             "encoder": encoder.fingerprint(),
             "data": datasets_fingerprint(train),
             "val": datasets_fingerprint(val),
@@ -62,35 +62,31 @@ def train_segmenter(settings: SegmentSettings) -> dict[str, Any]:
         "patch": segmenter.card.patch,
         "image_size": segmenter.card.image_size,
     }
-    run = Run.describe(
-        settings.out, "segment", resolved, plan, inputs, sources=[data.domain for data in train]
-    )
+    run = Run.describe(settings.out, "segment", resolved, plan, inputs, sources=[data.domain for data in train])
     best = settings.out / BEST
 
     def validate(step: int) -> dict[str, float]:
         if not val:
             return {}
-        options = InferenceSettings(
-            model=settings.out, precision=settings.precision, image_size=settings.image_size
-        )
-        miou = float(
-            np.mean([score(Predictor(segmenter, options), data, show=False)["miou"] for data in val])
-        )
+        options = InferenceSettings(model=settings.out, precision=settings.precision, image_size=settings.image_size)
+        miou = float(np.mean([score(Predictor(segmenter, options), data, show=False)["miou"] for data in val]))
         if not best.exists() or miou > read_notes(best)["val_miou"]:
             save_state(best, segmenter, {"val_miou": miou, "step": step})
         return {"val_miou": miou}
 
+    def begin() -> dict[str, float]:
+        remove(best)  # Left by an attempt that never reached a checkpoint.
+        return {}
+
     with run.open(accelerator):
         if run.result is None:
-            log.info(
-                "Training on %d images, validating on %d.", len(samples), sum(len(data.pairs) for data in val)
-            )
+            log.info("Training on %d images, validating on %d.", len(samples), sum(len(data.pairs) for data in val))
             maker = CropMaker(samples, segmenter.card.padded, segmenter.card.image_size, settings.seed)
             every, scales = (
                 settings.val_every or max(200, plan.steps // 10),
                 {"segmenter.encoder.": settings.encoder_lr_scale},
             )
-            task = Task(model, encoder, maker, len(samples), settings.seed, validate, every, lr_scales=scales)
+            task = Task(model, encoder, maker, len(samples), settings.seed, validate, every, begin, scales)
             trainer = Trainer(task, plan, settings, run, accelerator)
             trainer.fit()
             if accelerator.is_main_process:
@@ -113,19 +109,13 @@ def _save_models(run: Run, segmenter: Segmenter, frozen: Encoder | None) -> dict
 
 def segment_plan(settings: SegmentSettings, images: int) -> Plan:
     batch = settings.batch_size or 4
-    steps = (
-        min(PAPER_STEPS, max(500, math.ceil(40 * images / batch)))
-        if settings.steps is None
-        else settings.steps
-    )
+    steps = min(PAPER_STEPS, max(500, math.ceil(40 * images / batch))) if settings.steps is None else settings.steps
     # The paper's rate at the paper's length. Shorter runs need a higher one to converge.
     lr = min(1e-3, 1e-4 * math.sqrt(PAPER_STEPS / max(1, steps) * batch / 4))
     return make_plan(settings, steps, batch, lr * (10 if settings.head == "linear" else 1), "polynomial")
 
 
-def make_supervised(
-    settings: SegmentSettings, encoder: Encoder, data: Dataset, device: torch.device
-) -> Supervised:
+def make_supervised(settings: SegmentSettings, encoder: Encoder, data: Dataset, device: torch.device) -> Supervised:
     card = ModelCard(
         **settings.model_dump(include={"head", "crop", "resize", "upsample_masks", "ignore_label"}),
         patch=settings.patch or encoder.patch,
@@ -171,15 +161,9 @@ def select_data(settings: SegmentSettings) -> tuple[list[Dataset], list[Dataset]
             val += [held for _, held in split if held.pairs]
     for text in settings.val:
         val += opened(text, "val")
-    if all(data.ref.layout for data in train + val) and (
-        settings.classes or settings.ignore_label is not None
-    ):
-        raise GkdError(
-            "--classes and --ignore-label are for your own folders. A public dataset brings its own."
-        )
-    return [
-        _take(data, math.ceil(len(data.pairs) * settings.label_fraction), settings.seed)[0] for data in train
-    ], val
+    if all(data.ref.layout for data in train + val) and (settings.classes or settings.ignore_label is not None):
+        raise GkdError("--classes and --ignore-label are for your own folders. A public dataset brings its own.")
+    return [_take(data, math.ceil(len(data.pairs) * settings.label_fraction), settings.seed)[0] for data in train], val
 
 
 def _own_val_split(data: Dataset) -> str | None:
@@ -200,7 +184,5 @@ def _hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset]:
 def _take(data: Dataset, count: int, seed: int) -> tuple[Dataset, Dataset]:
     """A seeded choice of pairs, and the rest. Smaller choices lie within larger ones."""
     order = np.random.default_rng(seed).permutation(len(data.pairs))
-    chosen, rest = (
-        with_pairs(data, [data.pairs[i] for i in sorted(part)]) for part in (order[:count], order[count:])
-    )
+    chosen, rest = (with_pairs(data, [data.pairs[i] for i in sorted(part)]) for part in (order[:count], order[count:]))
     return chosen, rest

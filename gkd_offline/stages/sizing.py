@@ -78,8 +78,7 @@ class Sampler:
 
     def _batches(self, count: int, seed: int, spec: CacheSpec) -> Iterator[Batch]:
         slots = (
-            Slot(*divmod(index, spec.views))
-            for index in spread(len(self.extractor.files) * spec.views, count, seed)
+            Slot(*divmod(index, spec.views)) for index in spread(len(self.extractor.files) * spec.views, count, seed)
         )
         batches = (make_views(spec, True, jobs) for jobs in self.extractor.group(slots))
         problems, made = [], False
@@ -100,9 +99,7 @@ class Sampler:
             return self.stored_axes
         spec = self.extractor.spec.model_copy(update={"masked_views": 0})
         return Axes.fit(
-            torch.cat(
-                [self._tokens(batch)[0] for batch in self._batches(fitting_views(spec.patches), 0, spec)]
-            )
+            torch.cat([self._tokens(batch)[0] for batch in self._batches(fitting_views(spec.patches), 0, spec)])
         )
 
     def codec(self, spec: CacheSpec) -> Codec:
@@ -131,16 +128,10 @@ class Sampler:
         codec = self.codec(spec)
         pixels = np.mean([len(data) for batch in self._views[0] for data in batch["encoded"]])
         if spec.codec == "compact":
-            records = (
-                r
-                for batch, tokens, _ in self._passes
-                for r in Encoded(codec, batch, tokens).records().values()
-            )
+            records = (r for batch, tokens, _ in self._passes for r in Encoded(codec, batch, tokens).records().values())
             features = np.mean([feature_bytes(record) for record in records])
         else:
-            one = sum(
-                np.dtype(field.dtype).itemsize * math.prod(field.shape or ()) for field in codec.fields()
-            )
+            one = sum(np.dtype(field.dtype).itemsize * math.prod(field.shape or ()) for field in codec.fields())
             features = np.float64(one * (1 + spec.masked_views))
         return predicted_bytes(spec, codec, len(self.extractor.files), float(pixels + features))
 
@@ -160,13 +151,11 @@ class Sampler:
             return spec
         options = [spec, spec if "codec" in chosen else spec.model_copy(update={"codec": "compact"})]
         if "views" not in chosen:
-            options += [
-                options[-1].model_copy(update={"views": views}) for views in range(spec.views - 1, 0, -1)
-            ]
+            options += [options[-1].model_copy(update={"views": views}) for views in range(spec.views - 1, 0, -1)]
         for option in options:
             if (size := self.size(option)) * 1.03 <= budget:
                 return option
         raise GkdError(
-            f"--disk-budget {human_bytes(budget)} is too small: {options[-1].views} view(s) in {options[-1].codec} take "
+            f"--disk-budget {human_bytes(budget)} is too small: {option.views} view(s) in {option.codec} take "
             f"{human_bytes(size)}. Lower --size or --limit, or raise --error-budget."
         )

@@ -42,9 +42,7 @@ def verify_cache(settings: VerifySettings) -> dict[str, Any]:
         result["live_error"] = error = _live_error(settings, cache, manifest)
         allowed = 1.05 * (cache.codec.error + manifest.earlier_error) + PRECISION_ALLOWANCE
         if not error <= allowed:
-            problems.append(
-                f"a record differs from the live teacher by {error:.2%}, and {allowed:.2%} is allowed"
-            )
+            problems.append(f"a record differs from the live teacher by {error:.2%}, and {allowed:.2%} is allowed")
     return {"ok": not problems, "problems": problems, **result}
 
 

@@ -44,11 +44,10 @@ def read_notes(path: Path) -> dict[str, Any]:
         raise GkdError(f"{path} is damaged. Delete it to start the run again.") from None
 
 
-def load_state(
-    path: Path, model: nn.Module, optimiser: torch.optim.Optimizer | None = None
-) -> dict[str, Any]:
+def load_state(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer | None = None) -> dict[str, Any]:
     """Load strictly, and return the notes."""
-    notes, weights = read_notes(path), {}
+    notes = read_notes(path)
+    weights: dict[str, Tensor] = {}
     moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
     with safe_open(path, "pt") as file:
         for key in file.keys():  # noqa: SIM118

@@ -48,7 +48,7 @@ class Task:
     seed: int
     validate: Callable[[int], dict[str, float]]
     validate_every: int
-    begin: Callable[[], dict[str, float]] = dict
+    begin: Callable[[], dict[str, float]]
     """Runs before the first step, and not when resuming."""
     lr_scales: Mapping[str, float] = field(default_factory=dict)
 
@@ -61,9 +61,7 @@ def training_accelerator(operation: Operation, folder: Path) -> Accelerator:
 
 
 class Trainer:
-    def __init__(
-        self, task: Task, plan: Plan, operation: Operation, run: Run, accelerator: Accelerator
-    ) -> None:
+    def __init__(self, task: Task, plan: Plan, operation: Operation, run: Run, accelerator: Accelerator) -> None:
         self.task, self.plan, self.operation, self.run, self.accelerator = (
             task,
             plan,
@@ -74,9 +72,7 @@ class Trainer:
         self.device = local_device(accelerator)
         self.precision = pick_precision(operation.precision, self.device)
         if plan.batch_size < accelerator.num_processes:
-            raise GkdError(
-                f"--batch-size {plan.batch_size} is less than the {accelerator.num_processes} processes."
-            )
+            raise GkdError(f"--batch-size {plan.batch_size} is less than the {accelerator.num_processes} processes.")
         self.sampler = Sampler(
             task.size, plan.batch_size, task.seed, accelerator.process_index, accelerator.num_processes
         )
@@ -95,9 +91,7 @@ class Trainer:
                     self._train()
                 return self._validate()
         except torch.OutOfMemoryError:
-            raise GkdError(
-                "The GPU is out of memory. Repeat the command with a lower --micro-batch."
-            ) from None
+            raise GkdError("The GPU is out of memory. Repeat the command with a lower --micro-batch.") from None
 
     def _start(self) -> None:
         if self.run.checkpoint.exists():
@@ -118,21 +112,21 @@ class Trainer:
         most = self._adapt_to_device()
         model = self.accelerator.prepare(task.model)
         workers = default_workers(self.device) if self.operation.workers is None else self.operation.workers
-        batches = load(
-            task.make_batch, self.sampler.stream(range(self.step, plan.steps), most), workers, self.device
-        )
-        bar = progress(
-            self.run.record["kind"], plan.steps, "step", self.step, self.accelerator.is_main_process
-        )
+        batches = load(task.make_batch, self.sampler.stream(range(self.step, plan.steps), most), workers, self.device)
+        bar = progress(self.run.record["kind"], plan.steps, "step", self.step, self.accelerator.is_main_process)
         log_every = max(1, min(LOG_EVERY, plan.steps // 20), plan.steps // MAX_LOGGED_POINTS)
         saved = self.logged = time.monotonic()
         with closing(batches), bar, _deferred_signals() as signals:
             while self.step < plan.steps:
-                self._step(model, batches, len(self.sampler.micro_batches(self.step, most)))
+                try:
+                    self._step(model, batches, len(self.sampler.micro_batches(self.step, most)))
+                except GkdError:  # A file could not be read. The steps so far are sound.
+                    finite = all(losses["loss"].isfinite() for losses in self.losses)
+                    if self.step and finite and self.accelerator.num_processes == 1:
+                        self._save()
+                    raise
                 bar.update()
-                stop, due = self._agree(
-                    signals, time.monotonic() - saved >= 60 * self.operation.checkpoint_minutes
-                )
+                stop, due = self._agree(signals, time.monotonic() - saved >= 60 * self.operation.checkpoint_minutes)
                 last = self.step == plan.steps
                 validating = self.step % task.validate_every == 0 and not last
                 if self.step % log_every == 0 or last or stop or due or validating:
@@ -178,9 +172,7 @@ class Trainer:
         """Choose the micro-batch, and compile if that is wanted."""
         task, most = self.task, self.operation.micro_batch
         share = math.ceil(self.plan.batch_size / self.accelerator.num_processes)
-        probe = to_device(
-            task.make_batch([Draw(0, position) for position in range(min(2, share))]), self.device
-        )
+        probe = to_device(task.make_batch([Draw(0, position) for position in range(min(2, share))]), self.device)
         if most is None:
             with autocast(self.device, self.precision):
                 each = kept_bytes(task.model, probe) / len(probe["pixels"])
@@ -203,13 +195,11 @@ class Trainer:
     def _log_losses(self) -> float:
         names = list(self.losses[0])
         totals = torch.stack([torch.stack([losses[name] for losses in self.losses]).sum() for name in names])
-        means = dict(
-            zip(names, (self.accelerator.reduce(totals, "mean") / self.unlogged).tolist(), strict=True)
-        )
+        means = dict(zip(names, (self.accelerator.reduce(totals, "mean") / self.unlogged).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise GkdError(
                 f"The loss is not finite at step {self.step}. Try --precision bf16 or fp32, "
-                "or a lower --lr with another --out. The last checkpoint is untouched."
+                "or a lower --lr. The last checkpoint is untouched."
             )
         elapsed = time.monotonic() - self.logged
         self.seconds += elapsed
@@ -244,10 +234,7 @@ class Trainer:
     @contextmanager
     def _tracking(self) -> Iterator[None]:
         if self.operation.tracker:
-            plain = {
-                key: v if isinstance(v, int | float) else str(v)
-                for key, v in self.run.record["settings"].items()
-            }
+            plain = {key: v if isinstance(v, int | float) else str(v) for key, v in self.run.record["settings"].items()}
             options = {"wandb": {"name": self.run.folder.name, "dir": str(self.run.folder)}}
             self.accelerator.init_trackers("gkd-offline", plain, options)
         try:

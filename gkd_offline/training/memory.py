@@ -34,14 +34,6 @@ def kept_bytes(model: nn.Module, batch: Any) -> int:
 def activation_budget(model: nn.Module, device: torch.device) -> float:
     if device.type != "cuda":
         return CPU_BUDGET
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        + torch.cuda.memory_reserved(device)
-        - torch.cuda.memory_allocated(device)
-    )
-    return gpu_budget(model, free)
-
-
-def gpu_budget(model: nn.Module, free: int) -> float:
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return (0.9 * free - BYTES_PER_WEIGHT * trained) / HEADROOM

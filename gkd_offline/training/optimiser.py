@@ -36,9 +36,7 @@ class Plan:
         return floor + (self.lr - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
-def make_plan(
-    wanted: Schedule, steps: int, batch_size: int, lr: float, decay: Literal["cosine", "polynomial"]
-) -> Plan:
+def make_plan(wanted: Schedule, steps: int, batch_size: int, lr: float, decay: Literal["cosine", "polynomial"]) -> Plan:
     warmup = min(1000, round(0.03 * steps)) if wanted.warmup_steps is None else wanted.warmup_steps
     return Plan(steps, batch_size, wanted.lr or float(f"{lr:.3g}"), warmup, wanted.weight_decay, decay)
 

@@ -16,6 +16,7 @@ from gkd_offline.training.optimiser import Plan
 
 FORMAT_VERSION = 1
 RUN, METRICS, CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.safetensors"
+_MENDABLE = ("images", "data", "val")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -47,6 +48,8 @@ class Run:
     ) -> "Run":
         """`inputs` maps each setting that names files to a hash of them, so that they may move."""
         resolved = {**settings, **asdict(plan)}
+        start = Path(settings.get("encoder") or settings["init"])
+        facts["started_from"] = str(start.resolve()) if (start / RUN).is_file() else None
         record = {
             "format_version": FORMAT_VERSION,
             "kind": kind,
@@ -72,14 +75,26 @@ class Run:
         with claim(self.folder, RUN) if main else nullcontext():
             accelerator.wait_for_everyone()
             if (self.folder / RUN).exists():
-                stored = read_run(self.folder)
-                refuse_conflicts(self.folder, _identity(stored), _identity(self.record))
-                self.record = stored
+                self._continue(read_run(self.folder))
             accelerator.wait_for_everyone()
             if main and self.result is None:
                 write_json(self.folder / RUN, self.record)
-            yield
+            try:
+                yield
+            except GkdError:
+                if main:
+                    write_json(self.folder / RUN, {**self.record, "failed": True})
+                raise
         accelerator.wait_for_everyone()
+
+    def _continue(self, stored: dict[str, Any]) -> None:
+        """After an error the user may have mended an image. With no checkpoint either, there is nothing to keep."""
+        if stored.get("failed"):
+            if not self.checkpoint.exists() and stored["kind"] == self.record["kind"]:
+                return
+            stored["inputs"].update({key: value for key, value in self.record["inputs"].items() if key in _MENDABLE})
+        refuse_conflicts(self.folder, _identity(stored), _identity(self.record))
+        self.record["result"] = stored["result"]
 
     def rewind_metrics(self, step: int) -> None:
         kept = [line for line in read_metrics(self.folder) if 0 < step >= line["step"]]

@@ -38,10 +38,7 @@ class Sampler:
         first, last = (
             step * self.batch_size + self.batch_size * r // self.processes for r in (self.rank, self.rank + 1)
         )
-        return [
-            Draw(int(_order(self.seed, self.size, p // self.size)[p % self.size]), p)
-            for p in range(first, last)
-        ]
+        return [Draw(int(_order(self.seed, self.size, p // self.size)[p % self.size]), p) for p in range(first, last)]
 
     def micro_batches(self, step: int, most: int) -> list[list[Draw]]:
         """The share, in the fewest even parts of at most `most` samples."""

@@ -32,9 +32,7 @@ class CropMaker:
         pixels, labels, colours = [], [], []
         for draw in draws:
             rng = draw.generator(self.seed)
-            crop, target = random_crop(
-                *read_pair(*self.samples[draw.sample]), self.crop, self.short_side, rng
-            )
+            crop, target = random_crop(*read_pair(*self.samples[draw.sample]), self.crop, self.short_side, rng)
             pixels.append(crop)
             labels.append(target)
             colours.append(colour_jitter(rng))
@@ -42,9 +40,7 @@ class CropMaker:
             "pixels": torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2),
             "labels": torch.from_numpy(np.stack(labels)),
             "colour": torch.from_numpy(np.stack(colours)),
-            "present": [
-                torch.from_numpy(np.flatnonzero(np.bincount(target.ravel())[:IGNORE])) for target in labels
-            ],
+            "present": [torch.from_numpy(np.flatnonzero(np.bincount(target.ravel())[:IGNORE])) for target in labels],
         }
 
 
@@ -60,9 +56,7 @@ class LiveDistillation(nn.Module):
 
 
 class Supervised(nn.Module):
-    def __init__(
-        self, segmenter: Segmenter, ignored_as_negative: bool, distillation: LiveDistillation | None
-    ) -> None:
+    def __init__(self, segmenter: Segmenter, ignored_as_negative: bool, distillation: LiveDistillation | None) -> None:
         super().__init__()
         self.segmenter, self.ignored_as_negative, self.distillation = (
             segmenter,

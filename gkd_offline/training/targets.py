@@ -40,14 +40,10 @@ class Views(Protocol):
 class CachedViews:
     """Some views of some images of each cache."""
 
-    def __init__(
-        self, caches: Sequence[Cache], images: Sequence[NDArray[np.int64]], views: int | None
-    ) -> None:
+    def __init__(self, caches: Sequence[Cache], images: Sequence[NDArray[np.int64]], views: int | None) -> None:
         self.caches, self.images = caches, images
         self.views = [views or cache.spec.views for cache in caches]
-        self.starts = np.cumsum(
-            [0, *(len(own) * views for own, views in zip(images, self.views, strict=True))]
-        )
+        self.starts = np.cumsum([0, *(len(own) * views for own, views in zip(images, self.views, strict=True))])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -58,7 +54,8 @@ class CachedViews:
         image, view = divmod(draw.sample - self.starts[origin], self.views[origin])
         slot = cache.slot(self.images[origin][image] * cache.spec.views + view)
         stored = cache.read(slot, [int(rng.integers(cache.spec.masked_views))] if masked_target else [])
-        return Sample(stored.pixels, origin, stored.tokens, *stored.masks, *stored.masked_tokens)
+        masked = (stored.masks[0], stored.masked_tokens[0]) if masked_target else (None, None)
+        return Sample(stored.pixels, origin, stored.tokens, *masked)
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,7 @@ class LiveViews:
         return len(self.files) * (self.views or 1)
 
     def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample:
-        image, view = (
-            divmod(draw.sample, self.views) if self.views else (draw.sample, draw.position // len(self))
-        )
+        image, view = divmod(draw.sample, self.views) if self.views else (draw.sample, draw.position // len(self))
         encoded = make_view(read_source(self.files[image].path), view, self.spec)
         return Sample(decode_pixels(encoded, self.spec.pixels))
 
@@ -100,13 +95,9 @@ class BatchMaker:
             samples.append(sample := self.views.read(draw, masked and self.masked_target, rng))
             if masked:
                 masks.append(
-                    random_mask(rng, self.spec.patches, self.spec.mask_ratio)
-                    if sample.mask is None
-                    else sample.mask
+                    random_mask(rng, self.spec.patches, self.spec.mask_ratio) if sample.mask is None else sample.mask
                 )
-        targets = [(s.origin, s.tokens) for s in samples] + [
-            (s.origin, s.masked_tokens) for s in samples[: len(masks)]
-        ]
+        targets = [(s.origin, s.tokens) for s in samples] + [(s.origin, s.masked_tokens) for s in samples[: len(masks)]]
         stored = {}
         for origin in {sample.origin for sample in samples if sample.tokens}:
             own = {row: parts for row, (home, parts) in enumerate(targets) if home == origin and parts}

@@ -33,9 +33,7 @@ class QueryLayer(nn.Module):
         self.feed_forward = FeedForward(size.width, size.query_hidden)
         init_xavier(self)
 
-    def forward(
-        self, queries: Tensor, positions: Tensor, keys: Tensor, values: Tensor, allowed: Tensor
-    ) -> Tensor:
+    def forward(self, queries: Tensor, positions: Tensor, keys: Tensor, values: Tensor, allowed: Tensor) -> Tensor:
         queries = self.cross(queries, positions, keys, values, allowed)
         return self.feed_forward(self.mutual(queries, positions, queries + positions, queries))
 
@@ -57,9 +55,7 @@ class QueryDecoder(nn.Module):
 
     def forward(self, features: Tensor, levels: list[Tensor], positions: Tensor) -> tuple[Tensor, Tensor]:
         """Class logits (B, L, Q, K + 1) and mask embeddings (B, L, Q, C), before and after each layer."""
-        values = [
-            level + embed.to(level.dtype) for level, embed in zip(levels, self.level_embed, strict=True)
-        ]
+        values = [level + embed.to(level.dtype) for level, embed in zip(levels, self.level_embed, strict=True)]
         split = positions.to(levels[0].dtype).split([side * side for side in self.sides])
         keys = [value + position for value, position in zip(values, split, strict=True)]
         # A mask is linear in the features, so shrinking them once replaces shrinking 100 masks a layer.

@@ -1,0 +1,147 @@
+"""From a recipe's stages to its runs: variants and grids multiply, and so does all that follows them."""
+
+import graphlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gkd_offline.errors import GkdError, suggestion
+from gkd_offline.recipes.identity import Keys
+from gkd_offline.recipes.recipe import KINDS, MAX_RUNS, Recipe, Stage
+
+_OUTPUT_FILES = {"eval": "scores.json", "export": "model.onnx"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a stage."""
+
+    stage: str
+    kind: str
+    settings: Any
+    folder: Path
+    parents: dict[str, "Step"]
+    """The earlier steps that it reads, by their folders."""
+    choices: dict[tuple[str, str], Any]
+    """The variant and the grid values that led to it, by stage and key."""
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    def title(self, seeds: bool = True) -> str:
+        """Its choices in words. Without seeds, it names the group that a mean is taken over."""
+        shown = (v if not key else f"{key}={v}" for (_, key), v in self.choices.items() if seeds or key != "seed")
+        return ", ".join(dict.fromkeys(shown))
+
+
+def _alternatives(
+    recipe: Recipe, name: str, stage: Stage
+) -> Iterator[tuple[dict[str, Any], dict[tuple[str, str], Any]]]:
+    grid = {key: recipe.substitute(values) for key, values in stage.grid.items()}
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise GkdError(f"{recipe.name}: the grid of {name} needs a list for {key}, such as [1, 2].")
+    if math.prod(map(len, grid.values())) > MAX_RUNS:
+        raise GkdError(f"{recipe.name}: the grid of {name} is over the limit of {MAX_RUNS} runs.")
+    for variant, changes in (stage.variants or {"": {}}).items():
+        fixed = {key: recipe.substitute(value) for key, value in {**stage.settings, **changes}.items()}
+        for point in itertools.product(*grid.values()):
+            chosen = dict(zip(grid, point, strict=True))
+            choices = {(name, ""): variant} if variant else {}
+            yield {**fixed, **chosen}, {**choices, **{(name, key): value for key, value in chosen.items()}}
+
+
+def _references(recipe: Recipe, values: dict[str, Any]) -> list[str]:
+    items = (item for value in values.values() for item in (value if isinstance(value, list) else [value]))
+    return list(dict.fromkeys(item for item in items if recipe.reference(item)))
+
+
+def _agree(recipe: Recipe, choices: list[tuple[tuple[str, str], Any]]) -> bool:
+    """Stages that list the same variants, or the same grid for a key, move together instead of multiplying."""
+    seen: dict[tuple[str, str], Any] = {}
+    for (stage, key), value in choices:
+        options = recipe.stages[stage].grid[key] if key else list(recipe.stages[stage].variants)
+        if seen.setdefault((key, repr(options)), value) != value:
+            return False
+    return True
+
+
+def expand(recipe: Recipe, store: Path, keys: Keys) -> list[Step]:
+    """Every step, each after those that it reads. All settings are checked here, before anything runs."""
+    options = {name: list(_alternatives(recipe, name, stage)) for name, stage in recipe.stages.items()}
+    needs = {
+        name: [ref[0] for values, _ in own for text in _references(recipe, values) if (ref := recipe.reference(text))]
+        for name, own in options.items()
+    }
+    try:
+        order = list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise GkdError(f"{recipe.name}: the stages {' and '.join(error.args[1][1:])} need each other.") from None
+    steps: list[Step] = []
+    for name in order:
+        for values, own in options[name]:
+            texts = _references(recipe, values)
+            for parents in itertools.product(*(_named(recipe, steps, text) for text in texts)):
+                choices = [item for part in (*(parent.choices for parent in parents), own) for item in part.items()]
+                if _agree(recipe, choices):
+                    steps.append(
+                        _step(
+                            recipe,
+                            name,
+                            values,
+                            dict(zip(texts, parents, strict=True)),
+                            dict(choices),
+                            store,
+                            keys,
+                        )
+                    )
+                if len(steps) > MAX_RUNS:
+                    raise GkdError(f"{recipe.name} is over the limit of {MAX_RUNS} runs.")
+    return steps
+
+
+def _named(recipe: Recipe, steps: list[Step], text: str) -> list[Step]:
+    stage, variant = recipe.reference(text) or ("", "")
+    if variant and variant not in (known := recipe.stages[stage].variants):
+        raise GkdError(f"{recipe.name}: {stage} has no variant '{variant}'.{suggestion(variant, known)}")
+    return [step for step in steps if step.stage == stage and variant in ("", step.choices.get((stage, "")))]
+
+
+def _step(
+    recipe: Recipe,
+    name: str,
+    values: dict[str, Any],
+    parents: dict[str, Step],
+    choices: dict[tuple[str, str], Any],
+    store: Path,
+    keys: Keys,
+) -> Step:
+    def resolve(value: Any) -> Any:
+        if isinstance(value, list):
+            return [resolve(item) for item in value]
+        return str(parents[value].folder) if isinstance(value, str) and value in parents else value
+
+    kind = recipe.stages[name].kind
+    options = {key: resolve(value) for key, value in values.items() if value is not None}
+    if kind in ("distill", "segment"):  # A seed carries on to the training that follows it.
+        for parent in parents.values():
+            if parent.kind in ("distill", "segment"):
+                options.setdefault("seed", parent.settings.seed)
+    by_folder = {str(parent.folder): parent for parent in parents.values()}
+    try:
+        settings = KINDS[kind].parse({**options, "out": store})
+        folder = store / keys.of(kind, settings, {path: parent.key for path, parent in by_folder.items()})
+    except GkdError as error:
+        raise GkdError(f"{recipe.name}, stage {name}: {error}") from None
+    return Step(
+        name,
+        kind,
+        settings.model_copy(update={"out": folder / _OUTPUT_FILES.get(kind, "")}),
+        folder,
+        by_folder,
+        choices,
+    )

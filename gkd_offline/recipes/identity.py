@@ -1,0 +1,72 @@
+"""A stage's key: a hash of its settings and of the files that it reads. Equal keys mean equal results."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gkd_offline.cache.manifest import read_manifest
+from gkd_offline.cache.storage import open_storage
+from gkd_offline.data.classes import find_class_file, read_classes
+from gkd_offline.data.datasets import DataRef, files_fingerprint, find_images, split_name
+from gkd_offline.data.listing import MissingSplit
+from gkd_offline.files import digest_of
+from gkd_offline.settings.base import Settings
+from gkd_offline.settings.training import Operation
+
+_NO_EFFECT = {*Operation.model_fields.keys() - {"precision"}, "out", "spec"}
+
+
+def _images(source: str) -> Any:
+    return files_fingerprint(file.path for file in find_images([source]))
+
+
+def _data(text: str) -> Any:
+    ref, listings = DataRef.parse(split_name(text)[1]), []
+    for split in ("train", "val") if ref.has_splits else ("train",):
+        with contextlib.suppress(MissingSplit):
+            listings += ref.listings(split)
+    class_file = None if ref.layout else find_class_file(ref.root)
+    files = (path for listing in listings or ref.listings("train") for _, path in (*listing.images, *listing.masks()))
+    return text, files_fingerprint(files), class_file and files_fingerprint([class_file])
+
+
+def _weights(name: str) -> Any:
+    path = Path(name if Path(name).exists() else name.partition("=")[2] or name)
+    files = sorted([*path.glob("*.safetensors"), *path.glob("*/*.safetensors"), *path.glob("*.bin")])
+    return name, files_fingerprint([path] if path.is_file() else files)
+
+
+def _cache(location: str) -> Any:
+    return digest_of([read_manifest(open_storage(location)).model_dump(exclude={"shards"})])
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "images": _images,
+    "cache": _cache,
+    "classes": lambda path: read_classes(Path(path)),
+    **dict.fromkeys(("data", "val"), _data),
+    **dict.fromkeys(("teacher", "student", "encoder", "init", "model"), _weights),
+}
+
+
+class Keys:
+    """Computes keys, and looks at each input once however many stages read it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[Any, str], Any] = {}
+
+    def of(self, kind: str, settings: Settings, upstream: dict[str, str]) -> str:
+        """`upstream` maps the paths of earlier stages to their keys."""
+        # Defaults are left out, so that a release that adds a setting does not invalidate a cache.
+        values = settings.model_dump(mode="json", exclude_defaults=True, exclude=_NO_EFFECT)
+        for name, reader in _READERS.items():
+            if name in values:
+                texts = values[name] if isinstance(values[name], list) else [values[name]]
+                values[name] = [upstream.get(text) or self._read(reader, text) for text in texts]
+        return f"{kind}-{digest_of([values])[:12]}"
+
+    def _read(self, reader: Callable[[str], Any], text: str) -> Any:
+        if (reader, text) not in self._seen:
+            self._seen[reader, text] = reader(text)
+        return self._seen[reader, text]

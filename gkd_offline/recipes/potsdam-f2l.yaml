@@ -1,0 +1,7 @@
+description: The paper's F2L from Potsdam's RGB tiles to the IRRG tiles of Potsdam and Vaihingen.
+extends: gta5-f2l
+vars:
+  potsdam: data/potsdam
+  vaihingen: data/vaihingen
+  source: potsdam:$potsdam:train
+  targets: [potsdam-irrg=potsdam:$potsdam:val-irrg, vaihingen:$vaihingen]

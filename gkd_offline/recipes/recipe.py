@@ -1,0 +1,170 @@
+"""Reading a recipe: its variables, its stages, what it extends, and the overrides given with --set."""
+
+import string
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gkd_offline.errors import GkdError, suggestion
+from gkd_offline.files import read_yaml
+from gkd_offline.settings.base import Settings
+from gkd_offline.settings.cache import BuildSettings
+from gkd_offline.settings.tools import EvalSettings, ExportSettings
+from gkd_offline.settings.training import DistillSettings, SegmentSettings
+
+KINDS: dict[str, type[Settings]] = {
+    "build": BuildSettings,
+    "distill": DistillSettings,
+    "segment": SegmentSettings,
+    "eval": EvalSettings,
+    "export": ExportSettings,
+}
+_KEYS = ("description", "extends", "vars", "stages")
+MAX_DEPTH = 16
+MAX_RUNS = 10_000
+
+
+@dataclass
+class Stage:
+    kind: str
+    settings: dict[str, Any]
+    variants: dict[str, dict[str, Any]]
+    grid: dict[str, list[Any]]
+
+
+@dataclass
+class Recipe:
+    name: str
+    description: str
+    variables: dict[str, Any]
+    stages: dict[str, Stage]
+
+    def reference(self, value: Any) -> tuple[str, str] | None:
+        """The stage and the variant that `$stage` or `$stage.variant` names."""
+        stage, _, variant = str(value).removeprefix("$").partition(".")
+        return (stage, variant) if isinstance(value, str) and value[:1] == "$" and stage in self.stages else None
+
+    def substitute(self, value: Any, depth: int = 0) -> Any:
+        """Fill in variables. A value that is just `$name` keeps the variable's type."""
+        if depth > MAX_DEPTH:
+            raise GkdError(f"{self.name}: {str(value)[:80]} refers to itself.")
+        if isinstance(value, list):
+            items = [self.substitute(item, depth + 1) for item in value]
+            flat = [part for item in items for part in (item if isinstance(item, list) else [item])]
+            if len(flat) > MAX_RUNS:
+                raise GkdError(f"{self.name}: a list is over the limit of {MAX_RUNS} entries.")
+            return flat
+        if not isinstance(value, str) or self.reference(value):
+            return value
+        if value[:1] == "$" and value[1:] in self.variables:
+            return self.substitute(self.variables[value[1:]], depth + 1)
+        template = string.Template(value)
+        for name in template.get_identifiers():
+            if name not in self.variables:
+                hint = suggestion(name, [*self.variables, *self.stages])
+                raise GkdError(
+                    f"{self.name}: ${name} is not a variable or a whole stage.{hint} Write $$ for a plain $."
+                )
+        filled = {name: self.substitute(self.variables[name], depth + 1) for name in template.get_identifiers()}
+        return template.safe_substitute(filled)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def _locate(name: str, beside: Path) -> Path:
+    shipped = shipped_recipes()
+    if (beside / name).is_file():
+        return beside / name
+    if name not in shipped:
+        raise GkdError(f"{name} is not a file or one of {', '.join(shipped)}.{suggestion(name, shipped)}")
+    return shipped[name]
+
+
+def _mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise GkdError(f"{what} must hold `key: value` lines.")
+    return value or {}
+
+
+def _options(value: Any, what: str) -> dict[str, Any]:
+    """Settings, which may be spelt as on the command line."""
+    return {key.replace("-", "_"): item for key, item in _mapping(value, what).items()}
+
+
+def _read_merged(path: Path, depth: int = 0) -> dict[str, Any]:
+    own = read_yaml(path)
+    for key in own.keys() - set(_KEYS):
+        raise GkdError(f"{path}: unknown key '{key}'.{suggestion(key, _KEYS)}")
+    if depth > MAX_DEPTH:
+        raise GkdError(f"{path} extends itself.")
+    base = _read_merged(_locate(str(own["extends"]), path.parent), depth + 1) if "extends" in own else {}
+    stages = dict(base.get("stages", {}))
+    for name, stage in _mapping(own.get("stages"), f"{path}: stages").items():
+        if stage is None and name in stages:
+            del stages[name]
+        else:
+            stages[name] = {**stages.get(name, {}), **_options(stage, f"{path}: the stage {name}")}
+    variables = {**base.get("vars", {}), **_mapping(own.get("vars"), f"{path}: vars")}
+    return {"description": str(own.get("description", "")), "vars": variables, "stages": stages}
+
+
+def _stage(where: str, values: dict[str, Any]) -> Stage:
+    settings = dict(values)
+    kind = str(settings.pop("run", None))
+    if kind not in KINDS:
+        raise GkdError(f"{where} needs `run:` with one of {', '.join(KINDS)}.{suggestion(kind, KINDS)}")
+    variants = _mapping(settings.pop("variants", None), f"{where}: variants")
+    grid = _options(settings.pop("grid", None), f"{where}: grid")
+    stage = Stage(kind, settings, {name: _options(v, f"{where}: {name}") for name, v in variants.items()}, grid)
+    for key in (key for part in (settings, grid, *stage.variants.values()) for key in part):
+        _check_key(where, kind, key)
+    return stage
+
+
+def _check_key(where: str, kind: str, key: str) -> None:
+    if key == "out":
+        raise GkdError(f"{where}: a recipe chooses each stage's `out`. Give `gkd run` an --out instead.")
+    if key not in (fields := KINDS[kind].model_fields):
+        raise GkdError(f"{where}: unknown setting '{key}'.{suggestion(key, [*fields, 'grid', 'variants'])}")
+
+
+def _override(recipe: Recipe, text: str) -> None:
+    """NAME=VALUE sets a variable. STAGE.KEY=VALUE sets a stage's setting, and KIND.KEY=VALUE all of that kind."""
+    target, equals, raw = text.partition("=")
+    if not equals:
+        raise GkdError(f"--set {text} needs the form NAME=VALUE or STAGE.KEY=VALUE.")
+    try:  # Settings convert their own text, so only lists and null need YAML.
+        value = yaml.safe_load(raw) if raw.startswith("[") or raw == "null" else raw
+    except yaml.YAMLError:
+        raise GkdError(f"--set {text}: write a list as [a, b].") from None
+    owner, dot, key = target.partition(".")
+    key = key.replace("-", "_")
+    stages = [stage for name, stage in recipe.stages.items() if owner in (name, stage.kind)]
+    if not (stages if dot else target in recipe.variables):
+        known = [*recipe.stages, *KINDS] if dot else list(recipe.variables)
+        raise GkdError(f"--set {text}: '{owner}' is not one of {', '.join(known)}.{suggestion(owner, known)}")
+    if not dot:
+        recipe.variables[target] = value
+    for stage in stages if dot else ():
+        _check_key(f"--set {text}", stage.kind, key)
+        for part in (stage.grid, *stage.variants.values()):
+            part.pop(key, None)
+        stage.settings[key] = value
+
+
+def read_recipe(name: str, overrides: tuple[str, ...] = ()) -> Recipe:
+    path = _locate(name, Path())
+    merged = _read_merged(path)
+    stages = {key: _stage(f"{path}: the stage {key}", values) for key, values in merged["stages"].items()}
+    if not stages:
+        raise GkdError(f"{path} has no stages.")
+    for clash in stages.keys() & merged["vars"].keys():
+        raise GkdError(f"{path}: '{clash}' is both a stage and a variable.")
+    recipe = Recipe(path.stem, merged["description"], merged["vars"], stages)
+    for text in overrides:
+        _override(recipe, text)
+    return recipe

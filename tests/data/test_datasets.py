@@ -1,0 +1,154 @@
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import gkd_offline as gkd
+from gkd_offline.data.checks import read_pair, usable
+from gkd_offline.data.datasets import find_images, open_datasets
+from gkd_offline.data.kinds import KINDS
+from gkd_offline.data.tables import STREET, mapillary_ids
+from tests.helpers import noise, save_image, shared, snapshot
+from tests.layouts import SIZE, halves
+
+
+def names(*sources, training=True):
+    return [file.name for file in find_images([str(source) for source in sources], training)]
+
+
+def opened(text, split="train", classes=None, ignore=None):
+    return open_datasets(str(text), split, classes, ignore)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_in_its_own_layout(layouts, kind):
+    before, text = snapshot(layouts / kind), f"{kind}:{layouts / kind}"
+    train, val = opened(text), opened(text, "val")
+    assert len(val) == (4 if kind == "acdc" else 1)
+    for data in train + val:
+        assert (len(data.pairs), data.pairing.unpaired) == (2, [])
+        labels = read_pair(data.pairs[0], data.labels)[1]
+        assert [data.classes.names[index] for index in labels[0, [0, -1]]] == [
+            "building" if kind in ("potsdam", "vaihingen") else "road",
+            "car",
+        ]
+    wanted = sorted(str(pair.image) for data in train for pair in data.pairs)
+    for source in (
+        text,
+        str(layouts / kind),
+    ):  # A root given as plain images yields its training pictures too.
+        assert sorted(file.path for file in find_images([source])) == wanted
+    assert gkd.check_data(text)["ok"]
+    assert snapshot(layouts / kind) == before
+
+
+def test_the_papers_test_sizes(layouts, segment, tmp_path):
+    sizes = {
+        "cityscapes": ((2048, 1024), (1024, 512)),
+        "bdd100k": ((1280, 720), (1280, 720)),
+        "acdc": ((1920, 1080), (960, 540)),
+        "mapillary": ((4000, 3000), (683, 512)),
+        "ade20k": ((256, 300), (512, 600)),
+        "potsdam": ((6000, 6000), (6000, 6000)),
+    }
+    assert all(KINDS[kind].protocol.seen_size(size) == seen for kind, (size, seen) in sizes.items())
+    run = segment(tmp_path / "run", data=f"gta5:{layouts / 'gta5'}", crop=256, patch=64, val_fraction=0)
+    domains = gkd.evaluate(model=run, data=[f"{kind}:{layouts / kind}" for kind in ("mapillary", "acdc")])["domains"]
+    assert list(domains) == ["mapillary", "acdc/night", "acdc/snow", "acdc/fog", "acdc/rain"]
+    assert (
+        domains["mapillary"]["protocol"].items() >= {"label_scale": 0.5, "short_side": 512, "long_side": 1024}.items()
+    )
+    with pytest.raises(gkd.GkdError, match="are expected"):
+        gkd.evaluate(model=run, data=f"ade20k:{layouts / 'ade20k'}")
+
+
+def test_gta5s_known_mismatches_are_named_and_left_out(layouts, tmp_path, caplog):
+    root = shutil.copytree(layouts / "gta5", tmp_path / "gta5")
+    save_image(root / "labels/00002.png", np.zeros((9, 9), np.uint8))
+    assert len(usable(opened(f"gta5:{root}")[0], False).pairs) == 1
+    assert "1 of 2" in caplog.text
+    assert "00002.png is 9x9" in caplog.text
+
+
+def test_clutter_is_passed_over_and_every_picture_is_kept(tmp_path):
+    kept = ["a.b.c.jpg", "a b é.JPG", "x/same.png", "y/same.png", "face masks/worn.jpg"]
+    for name in [*kept, "._a.jpg", ".ipynb_checkpoints/a.jpg", "x/same_mask.png", "../elsewhere/linked.png"]:
+        save_image(tmp_path / "in" / name, noise())
+    for name in ("Thumbs.db", ".DS_Store", "notes.txt"):
+        (tmp_path / "in" / name).write_text("x")
+    (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "in/x/loop").symlink_to(tmp_path / "in")
+    assert names(tmp_path / "in", tmp_path / "in/x") == sorted([*kept, "link/linked.png"])
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/a.jpg", "labels/a.png"),
+        ("images/s/a.jpg", "masks/s/a_mask.png"),
+        ("Images/a.jpg", "Labels/a_L.png"),
+        ("JPEGImages/a.jpg", "SegmentationClass/a.png"),
+        ("images/a.jpg", "masks/a.jpg.png"),
+        ("a.jpg", "a_mask.png"),
+        ("train/images/a.jpg", "train/labels/a.png"),
+        ("images/train/a.jpg", "labels/train/a.png"),
+        ("images/é.jpg", unicodedata.normalize("NFD", "labels/é.png")),
+    ],
+)
+def test_own_folders_pair_by_name(tmp_path, image, mask):
+    pair = save_image(tmp_path / image, noise(size=SIZE)), save_image(tmp_path / mask, halves(0, 1))
+    (tmp_path / "classes.txt").write_text("a\nb")
+    assert opened(tmp_path)[0].pairs == [pair]
+    assert names(tmp_path) == [image]
+
+
+def test_rivals_are_never_paired_and_voc_lists_split(tmp_path):
+    for name in ("a.jpg", "a.png", "b.jpg", "c.jpg", "c.1.jpg"):
+        save_image(tmp_path / "JPEGImages" / name, noise(size=SIZE))
+    for name in ("a.png", "b.png", "b_mask.png", "c.png", "c.2.png"):
+        save_image(tmp_path / "SegmentationClass" / name, halves(0, 1))
+    (tmp_path / "classes.txt").write_text("a\nb")
+    pairing = opened(tmp_path)[0].pairing
+    assert ([pair.mask.name for pair in pairing.pairs], len(pairing.unpaired)) == (["c.png"], 4)
+    (tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
+    (tmp_path / "ImageSets/Segmentation/train.txt").write_text("c\r\n\r\n")
+    assert names(tmp_path) == ["JPEGImages/c.jpg"]
+
+
+def test_the_real_samples(tmp_path):
+    root = shared("data/layouts")
+    city = opened(f"cityscapes:{root / 'cityscapes'}:val")[0]
+    mask = city.pairs[0].mask
+    ids, ours = np.asarray(Image.open(mask)), city.labels.read(mask)
+    wanted = np.asarray(Image.open(str(mask).replace("labelIds", "labelTrainIds")))
+    # The two files were shrunk separately, so a few pixels on class borders contradict each other.
+    assert all(set(ours[ids == n]) == {np.bincount(wanted[ids == n]).argmax()} for n in np.unique(ids))
+    assert (ours != wanted).sum() == 77
+    expected = {
+        "cityscapes:": (3, "road"),
+        "ade20k:": (2, "wall"),
+        "potsdam:": (1, "impervious surface"),
+        "vaihingen:": (1, "building"),
+        "labelme_voc": (3, "person"),
+        "colour_masks": (2, "Road"),
+    }
+    for name, (pairs, common) in expected.items():
+        result = gkd.check_data(name * name.endswith(":") + str(root / name.rstrip(":")))
+        assert (result["ok"], result["pairs"]) == (True, pairs), name
+        assert result["classes"][common]["pixels"] > 0.03 * sum(count["pixels"] for count in result["classes"].values())
+    (tmp_path / "config.json").symlink_to(root / "mapillary_config_v1.1.json")
+    ids = [dict(enumerate(STREET.names)).get(index) for index in mapillary_ids(tmp_path).values.values()]
+    assert {ids[n] for n in (7, 8, 10, 13, 14, 23, 24)} == {"road"}
+    assert [ids[n] for n in (2, 9, 11, 20, 44, 46, 49, 58, 0, 4)] == [
+        *["sidewalk"] * 3,
+        "rider",
+        "pole",
+        *["traffic sign"] * 2,
+        "train",
+        None,
+        None,
+    ]
+    assert set(ids) == {*STREET.names, None}
+    assert len(names(shared("data/camvid"))) == 305

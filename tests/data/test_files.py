@@ -1,0 +1,184 @@
+"""Images, masks and class files as users really have them."""
+
+import imagecodecs
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import gkd_offline as gkd
+from gkd_offline.data.augment import apply_colour, colour_jitter, random_crop
+from gkd_offline.data.checks import size_problem
+from gkd_offline.data.classes import read_classes
+from gkd_offline.data.datasets import find_images, open_datasets
+from gkd_offline.data.images import read_image, read_size
+from gkd_offline.data.listing import Pair
+from tests.helpers import noise, save_image, shared
+from tests.layouts import SIZE, halves, palette_mask
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "kind"),
+    [
+        ("a.jpg", "L", None),
+        ("a.jpg", "CMYK", None),
+        ("a.png", "RGBA", None),
+        ("a.png", "P", None),
+        ("a.webp", "RGB", None),
+        ("a.tif", "RGB", None),
+        ("a.bmp", "RGB", None),
+        ("a.jpg", "RGB", "PNG"),
+        ("a.JPG", "RGB", None),
+    ],
+)
+def test_pictures_read_as_what_they_show(tmp_path, name, mode, kind):
+    image = read_image(save_image(tmp_path / name, Image.new("RGB", (9, 7), (204, 102, 51)).convert(mode), format=kind))
+    assert (image.mode, image.size) == ("RGB", (9, 7))
+    assert image.getpixel((4, 3)) == pytest.approx((127,) * 3 if mode == "L" else (204, 102, 51), abs=3)
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "rgb.png"])
+def test_16_bit_images_are_scaled(tmp_path, name):
+    values = np.full((5, 5, 3), 100 * 257, np.uint16)
+    if name == "rgb.png":
+        (tmp_path / name).write_bytes(imagecodecs.png_encode(values))
+    else:
+        save_image(tmp_path / name, values[..., 0])
+    assert read_image(tmp_path / name).getpixel((0, 0)) == (100, 100, 100)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+def test_exif_turns_are_applied_and_an_unturned_mask_is_named(tmp_path, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = save_image(tmp_path / name, halves((0, 0, 0), (255, 255, 255)), exif=exif)
+    image = read_image(path)
+    assert image.size == read_size(path)[0] == SIZE
+    assert image.getpixel((5, 2))[0] < 20 < 235 < image.getpixel((5, 45))[0]
+    assert "EXIF" in size_problem(Pair(path, save_image(tmp_path / "mask.png", halves(0, 1))))
+
+
+def test_the_real_ordinary_images():
+    folder = shared("data/ordinary_images")
+    images = {file.name: read_image(folder / file.name) for file in find_images([str(folder)])}
+    assert len(images) == 12
+    small = {name: np.asarray(image.resize((32, 32)), float) for name, image in images.items()}
+    for first, second in (
+        ("Landscape_1.jpg", "Landscape_6.jpg"),
+        ("hopper.bmp", "hopper.tif"),
+        ("hopper.bmp", "hopper.webp"),
+    ):
+        assert np.abs(small[first] - small[second]).mean() < 4
+    assert small["16bit.cropped.tif"].max() < 255
+
+
+def read_masks(folder, classes, *masks, ignore=None):
+    for number, mask in enumerate(masks):
+        save_image(folder / f"images/{number}.png", noise(size=SIZE))
+        path = save_image(folder / f"labels/{number}.png", halves(0, 0) if isinstance(mask, bytes) else mask)
+        if isinstance(mask, bytes):
+            path.write_bytes(mask)
+    (folder / "classes.txt").write_text(classes)
+    data = open_datasets(str(folder), "train", None, ignore)[0]
+    return data.labels.read(data.pairs[0].mask)[0, [0, -1]].tolist()
+
+
+THREE, COLOURED = "a\nb\nc", "0 0 0 a\n255 0 0 b\n9 9 9 c"
+
+
+@pytest.mark.parametrize(
+    ("classes", "masks", "ignore", "wanted"),
+    [
+        (THREE, [palette_mask(halves(2, 255))], None, [2, 255]),
+        (COLOURED, [palette_mask(halves(2, 1))], None, [2, 1]),
+        (COLOURED, [halves((9, 9, 9), (255, 0, 0))], None, [2, 1]),
+        (COLOURED, [halves((0, 0, 0, 0), (255, 0, 0, 255))], 0, [255, 1]),
+        (THREE, [halves((1, 1, 1), (2, 2, 2))], None, [1, 2]),
+        (THREE, [halves(1, 300, np.uint16)], 300, [1, 255]),
+        (THREE, [imagecodecs.png_encode(halves((1, 0, 0), (2, 0, 0), np.uint16))], None, [1, 2]),
+        ("a\nb", [halves(0, 255)], None, [0, 1]),
+        ("a\nb", [halves((0, 0, 0), (255, 255, 255))], None, [0, 1]),
+        ("a\nb", [halves(False, True, bool)], None, [0, 1]),
+        ("a\nb", [halves(0, 255), halves(0, 1)], None, [0, 255]),
+        ("a\nb", [halves(0, 255)], 255, [0, 255]),
+    ],
+    ids=lambda value: "",
+)
+def test_masks(tmp_path, classes, masks, ignore, wanted):
+    assert read_masks(tmp_path, classes, *masks, ignore=ignore) == wanted
+
+
+@pytest.mark.parametrize(
+    ("classes", "mask", "message"),
+    [
+        (THREE, halves(0, 26), "value 26"),
+        (COLOURED, halves((0, 0, 0), (1, 2, 3)), r"colour \(1, 2, 3\)"),
+        (THREE, halves((0, 0, 0), (1, 2, 3)), "colour mask"),
+    ],
+    ids=["value", "colour", "no colours"],
+)
+def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
+    with pytest.raises(gkd.GkdError, match=rf"0\.png.*{message}"):
+        read_masks(tmp_path, classes, mask)
+
+
+@pytest.mark.parametrize(
+    ("text", "coloured"),
+    [
+        ("café\ntraffic light", False),
+        ("\ufeffcafé  \r\n\r\n traffic light\t\r\n\r\n", False),
+        ("cafe\u0301\rtraffic light\r", False),
+        ("__ignore__\n# mine\ncafé\ntraffic light", False),
+        ("1: traffic light\n0: café", False),
+        ("name,id\ncafé,0\ntraffic light,1", False),
+        ("1 2 3\t\tcafé\n255 0 16 traffic light", True),
+        ('name,r,g,b\n"café",1,2,3\ntraffic light, 255, 0, 16', True),
+        ("#010203 café\ntraffic light;#FF0010", True),
+        ("# label:color_rgb:parts:actions\ncafé:1,2,3::\ntraffic light:255,0,16::", True),
+        ("0,café,1,2,3\n1,traffic light,255,0,16", True),
+    ],
+)
+def test_class_files(tmp_path, text, coloured):
+    (tmp_path / "classes.txt").write_bytes(text.encode())
+    classes = read_classes(tmp_path / "classes.txt")
+    assert (classes.names, classes.colours) == (
+        ("café", "traffic light"),
+        ((1, 2, 3), (255, 0, 16)) if coloured else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\na", "twice"),
+        (b"a", "lists 1 classes"),
+        (b"1 a\n2 b", "numbered 0 to 1"),
+        (b"1 2 3 a\nb", "'b' has no colour"),
+        (b"1 2 300 a\n0 0 0 b", "not a colour"),
+        (b"caf\xe9\nb", "UTF-8"),
+    ],
+)
+def test_ambiguous_class_files_are_errors(tmp_path, data, message):
+    (tmp_path / "classes.txt").write_bytes(data)
+    with pytest.raises(gkd.GkdError, match=message):
+        read_classes(tmp_path / "classes.txt")
+
+
+@given(st.integers(0, 999), st.sampled_from([None, 20, 90]))
+def test_crops_keep_pixels_and_labels_together(seed, short_side):
+    labels = np.random.default_rng(seed).integers(0, 2, (3, 4), dtype=np.uint8).repeat(30, 0).repeat(30, 1)
+    image = Image.fromarray(labels * 255).convert("RGB")
+    pixels, target = random_crop(image, labels, 48, short_side, np.random.default_rng(seed))
+    assert (target != 255).any()
+    assert ((pixels[..., 0] > 127) == (target == 1))[target != 255].mean() > 0.93
+
+
+@given(st.integers(0, 999))
+def test_colour_jitter_keeps_grey_grey(seed):
+    jittered = apply_colour(
+        torch.full((1, 3, 2, 2), 100), torch.from_numpy(colour_jitter(np.random.default_rng(seed)))[None]
+    )
+    assert jittered.std() < 1e-3
+    assert 34 <= jittered.mean() <= 198

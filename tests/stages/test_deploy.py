@@ -1,0 +1,162 @@
+"""eval, predict, export and check."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from torchmetrics.functional.classification import multiclass_jaccard_index
+
+import gkd_offline as gkd
+from tests.helpers import ROOT, cli, cli_json, noise, save_image, shared, snapshot
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": [0.75, 1.5], "flip": True}, {"image_size": 32, "stride": 8}], ids=str
+)
+def test_miou_from_predicted_files_equals_eval(tmp_path, model, dusk, options):
+    scores = gkd.evaluate(model=model(), data=dusk, **options)["domains"]["dusk"]
+    gkd.predict(model=model(), images=dusk, out=tmp_path, **options)
+    masks = sorted((dusk / "labels").iterdir())
+    found, wanted = (
+        torch.tensor(np.stack([Image.open(folder / m.name) for m in masks])) for folder in (tmp_path, dusk / "labels")
+    )
+    assert scores["miou"] == pytest.approx(100 * float(multiclass_jaccard_index(found, wanted, 6)), abs=1e-4)
+    assert (scores["protocol"]["flip"], scores["protocol"]["stride"]) == (
+        options.get("flip", False),
+        options.get("stride", 21),
+    )
+
+
+def test_eval_names_domains_and_leaves_the_source_out_of_the_mean(tmp_path, model, scenes, dusk):
+    line = ["eval", "--model", model(), "--data", scenes, "--data", f"evening={dusk}"]
+    result = cli_json("gkd-segment", *line, "--out", tmp_path / "scores.json")
+    assert result["mean_miou"] == result["domains"]["evening"]["miou"] != result["domains"]["scenes"]["miou"]
+    assert json.loads((tmp_path / "scores.json").read_text()) == result
+    assert "scenes (source)" in cli("gkd-segment", *line).stdout
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 90), (33, 65)])
+def test_any_size_comes_back_at_its_own_size(model, size):
+    segmenter = gkd.load_model(model("mask2former-lite"))
+    labels = segmenter(Image.fromarray(noise(size=size)).convert("L"))
+    assert labels.shape == size
+    assert labels.max() < len(segmenter.classes)
+
+
+def test_no_output_replaces_another_or_an_input(tmp_path, model):
+    for number, name in enumerate(["a.jpg", "a.png", "a.jpg.png", "x/b.c é.jpg", "y/b.c é.jpg"]):
+        save_image(tmp_path / "in" / name, noise(size=(20 + number, 20)))
+    inputs = snapshot(tmp_path / "in")
+    assert gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out", overlay=True)["written"] == 5
+    for pattern in ("*.png", "*.overlay.jpg"):
+        assert sorted(Image.open(path).height for path in (tmp_path / "out").rglob(pattern)) == [
+            20,
+            21,
+            22,
+            23,
+            24,
+        ]
+    assert gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out")["written"] == 0
+    with pytest.raises(gkd.GkdError, match="--overwrite"):
+        gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out", flip=True)
+    assert (
+        gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out", flip=True, overwrite=True)["written"]
+        == 5
+    )
+    with pytest.raises(gkd.GkdError, match="replace the input"):
+        gkd.predict(model=model(), images=tmp_path / "in/a.png", out=tmp_path / "in", overwrite=True)
+    assert snapshot(tmp_path / "in") == inputs
+    for _ in range(2):  # Outputs inside the input folder are not taken for inputs the next time.
+        assert gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "in/out")["images"] == 5
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, model):
+    data = bytearray(save_image(tmp_path / "huge.png", noise()).read_bytes())
+    data[16:24] = struct.pack(">II", 13_000, 13_000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "huge.png").write_bytes(data)
+    with pytest.raises(gkd.GkdError, match=r"huge\.png is over the limit of 150 megapixels"):
+        gkd.predict(model=model(), images=tmp_path / "huge.png", out=tmp_path / "out")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_6000_pixel_tile_with_19_classes_fits_in_4_gb(tmp_path, segment, scenes):
+    (tmp_path / "classes.txt").write_text("\n".join(f"class{number}" for number in range(19)))
+    run = segment(tmp_path / "run", classes=tmp_path / "classes.txt", crop=512, patch=32, steps=1, val_fraction=0)
+    Image.open(scenes / "images/00000.jpg").resize((6000, 6000), Image.Resampling.NEAREST).save(tmp_path / "tile.tif")
+    code = f"""
+import re, gkd_offline as gkd
+gkd.predict(model={str(run)!r}, images={str(tmp_path / "tile.tif")!r}, out={str(tmp_path / "out")!r})
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+    assert int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) * 1024 < 4e9
+    assert Image.open(tmp_path / "out/tile.png").size == (6000, 6000)
+
+
+@pytest.mark.parametrize("head", ["linear", "mask2former-lite", "mask2former"])
+def test_onnx_agrees_with_torch(tmp_path, segment, dusk, head):
+    run = segment(tmp_path / "run", head=head, crop=44, steps=6)
+    assert gkd.export_onnx(model=run, out=tmp_path / "onnx/model.onnx")["agreement"] >= 0.999
+    assert [path.name for path in (tmp_path / "onnx").iterdir()] == ["model.onnx"]
+    assert str(ROOT).encode() not in (tmp_path / "onnx/model.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    segmenter = gkd.load_model(run, precision="fp32")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == segmenter.classes
+    real = sorted(ROOT.parent.glob("shared/data/camvid/day/images/*.jpg"))[::20]
+    pictures = [Image.open(path).resize((44, 44)) for path in real or (dusk / "images").iterdir()]
+    scores = [session.run(None, {"pixels": np.array(picture).transpose(2, 0, 1)[None]})[0][0] for picture in pictures]
+    assert np.mean([s.argmax(0) == segmenter(picture) for s, picture in zip(scores, pictures, strict=True)]) >= 0.999
+
+
+def test_check_lists_every_problem_at_once(tmp_path, scenes):
+    assert cli_json("gkd", "check", scenes)["classes"]["sky"]["pixels"] == sum(
+        (np.asarray(Image.open(path)) == 0).sum() for path in (scenes / "labels").iterdir()
+    )
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "images/00000.jpg").write_bytes(b"")
+    (data / "labels/00001.png").rename(data / "labels/lonely.png")
+    save_image(data / "labels/00002.png", np.zeros((5, 5), np.uint8))
+    save_image(data / "labels/00003.png", np.full((48, 64), 77, np.uint8))
+    result = cli("gkd", "check", data)
+    assert result.exit_code == 1
+    for text in (
+        "00000.jpg is empty",
+        "00001.jpg has no mask",
+        "lonely.png has no image",
+        "is 5x5",
+        "value 77",
+        "5 problems",
+    ):
+        assert text in result.stdout
+
+
+def test_labelme_goes_from_folder_to_onnx(tmp_path, student):
+    data = shared("data/layouts/labelme_voc")
+    cli_json(
+        "gkd-segment",
+        "train",
+        "--encoder",
+        student,
+        "--data",
+        data,
+        "--head",
+        "linear",
+        "--crop",
+        64,
+        "--steps",
+        2,
+        "--out",
+        tmp_path / "run",
+    )
+    assert (
+        cli_json("gkd-segment", "export", "--model", tmp_path / "run", "--out", tmp_path / "voc.onnx")["agreement"]
+        >= 0.999
+    )

@@ -1,0 +1,119 @@
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+import gkd_offline as gkd
+from gkd_offline.settings.training import SegmentSettings
+from gkd_offline.stages.segment import select_data
+from tests.helpers import metrics, noise, same_weights, save_image, snapshot, weights
+
+
+@pytest.mark.parametrize("head", ["linear", "mask2former-lite", "mask2former"])
+def test_the_encoder_is_bit_identical_after_training(model, encoder, head):
+    assert (model(head) / "encoder/model.safetensors").read_bytes() == (
+        encoder / "encoder/model.safetensors"
+    ).read_bytes()
+
+
+def test_the_saved_model_scores_what_validation_saw(tmp_path, segment, dusk):
+    """With a CNN and a crop to resize to, any drift of the live encoder or its statistics would show here."""
+    for name, options in {
+        "vit": {"crop": 44},
+        "cnn": {"encoder": "resnet10t", "init": "random"},
+        "open": {"unfreeze": True},
+    }.items():
+        run = segment(tmp_path / name, val=dusk, steps=12, val_every=2, lr=0.1, **options)
+        scores = [line["val_miou"] for line in metrics(run) if "val_miou" in line]
+        assert len(scores) == 6
+        assert gkd.evaluate(model=run, data=dusk)["mean_miou"] == max(scores)
+        assert gkd.evaluate(model=run / "last", data=dusk)["mean_miou"] == scores[-1]
+
+
+def test_heads_learn(model, scenes):
+    assert gkd.evaluate(model=model(), data=scenes)["domains"]["scenes"]["pixel_accuracy"] > 55
+    losses = [line["loss"] for line in metrics(model("mask2former-lite")) if "loss" in line]
+    assert sum(losses[-5:]) < 0.85 * sum(losses[:5])
+
+
+def test_each_option_changes_the_model(tmp_path, segment, teacher):
+    single = {"unfreeze": True, "teacher": teacher}
+    lite = {"head": "mask2former-lite", "ignore_label": 0}
+    changes = [
+        {},
+        {"seed": 1},
+        {"image_size": 24},
+        {"label_fraction": "1/4"},
+        {"val_fraction": 0.5},
+        {"init": "random"},
+        {"patch": 4},
+        {"patch": 4, "resize": "bicubic"},
+        {"unfreeze": True},
+        {"unfreeze": True, "encoder_lr_scale": 1},
+        single,
+        {**single, "distill_loss": "qsd"},
+        {**single, "distill_weight": 9},
+        lite,
+        {**lite, "ignored_as_negative": True},
+    ]
+    runs = [segment(tmp_path / str(number), **change) for number, change in enumerate(changes)]
+    assert len({(run / "head.safetensors").read_bytes() for run in runs}) == len(changes)
+    assert not same_weights(weights(runs[0]), weights(runs[10]))
+
+
+def test_upsampled_masks_change_only_the_scores(tmp_path, segment):
+    import torch
+
+    runs = [
+        segment(tmp_path / str(on), head="mask2former-lite", upsample_masks=on, val_fraction=0) for on in (False, True)
+    ]
+    assert same_weights(*(weights(run, "head.safetensors") for run in runs))
+    pixels = torch.from_numpy(noise(size=(32, 32))).permute(2, 0, 1)[None]
+    coarse, fine = (gkd.load_model(run).model.cpu()(pixels) for run in runs)
+    assert 0 < (coarse - fine).abs().mean() < 0.1 * fine.mean()
+
+
+@pytest.mark.parametrize("head", ["linear", "mask2former-lite"])
+def test_crops_with_nothing_but_ignored_pixels_give_a_finite_loss(tmp_path, segment, head):
+    save_image(tmp_path / "data/images/a.png", noise())
+    save_image(tmp_path / "data/labels/a.png", np.full((24, 32), 255, np.uint8))
+    (tmp_path / "data/classes.txt").write_text("a\nb\nc\n")
+    run = segment(tmp_path / "run", data=tmp_path / "data", head=head)
+    assert [math.isfinite(line["loss"]) for line in metrics(run)] == [True] * 3
+
+
+def test_bad_pairs_stop_training_before_it_starts(tmp_path, segment, scenes):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "labels/00001.png").unlink()
+    save_image(data / "labels/00002.png", np.zeros((5, 5), np.uint8))
+    with pytest.raises(gkd.GkdError, match=r"2 of 12 .*00001\.jpg has no mask.*00002\.png is 5x5"):
+        segment(tmp_path / "run", data=data)
+    assert not (tmp_path / "run").exists()
+    segment(tmp_path / "run", data=data, skip_bad_pairs=True)
+    assert json.loads((tmp_path / "run/model.json").read_text())["classes"][0] == "sky"
+
+
+def test_splits_are_seeded_nested_and_apart(tmp_path, scenes, dusk):
+    def chosen(**options):
+        parts = select_data(SegmentSettings.parse({"encoder": "e", "out": "o", "data": scenes, **options}))
+        return [{pair.image for data in part for pair in data.pairs} for part in parts]
+
+    train, val = chosen()
+    assert (len(train), len(val), train & val) == (11, 1, set())
+    assert chosen(label_fraction="1/8")[0] < chosen(label_fraction=0.5)[0] < train
+    assert chosen(label_fraction=0.5, seed=1)[0] != chosen(label_fraction=0.5)[0]
+    assert list(map(len, chosen(data=[scenes, dusk]))) == [14, 2]
+    for split, source in (("train", scenes), ("val", dusk), ("test", dusk)):
+        shutil.copytree(source, tmp_path / split)
+    shutil.copy(scenes / "classes.txt", tmp_path)
+    assert [{path.parts[-3] for path in part} for part in chosen(data=tmp_path)] == [{"train"}, {"val"}]
+
+
+def test_repeating_does_nothing_and_other_data_is_a_conflict(tmp_path, segment, dusk):
+    before = snapshot(run := segment(tmp_path / "run"))
+    segment(run)
+    with pytest.raises(gkd.GkdError, match="content of --data"):
+        segment(run, data=dusk)
+    assert snapshot(run) == before
