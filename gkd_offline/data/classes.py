@@ -1,6 +1,7 @@
 """Class lists, and class files as people write them."""
 
 import colorsys
+import csv
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -30,23 +31,8 @@ _NUMBERED = (
     re.compile(rf"(?P<index>\d+)[.)=]?{_GAP}(?P<name>.+)"),
     re.compile(r"(?P<name>.+?)\s*[\t,;:=]\s*(?P<index>\d+)"),
 )
-_COLUMNS = {
-    "name",
-    "class",
-    "label",
-    "id",
-    "index",
-    "r",
-    "g",
-    "b",
-    "red",
-    "green",
-    "blue",
-    "color",
-    "colour",
-    "rgb",
-    "hex",
-}
+# A table's columns, in the order of a plain line, each under the headings that it may have.
+_COLUMNS = ("id index class_id", "name class label class_name", "r red", "g green", "b blue", "color colour rgb hex")
 
 
 @dataclass(frozen=True)
@@ -71,9 +57,7 @@ def read_classes(path: Path) -> Classes:
     lines = [line.strip().strip(",;").strip() for line in unicodedata.normalize("NFC", read_text(path)).splitlines()]
     # labelme lists __ignore__ first, and gives it no index.
     lines = [line for line in lines if line and line != "__ignore__" and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
-    if lines and len(header := re.findall(r"[^\W_]+", lines[0].lower())) > 1 and set(header) <= _COLUMNS:
-        lines = lines[1:]
-    lines = [line.replace('"', "") for line in lines]
+    lines = _from_table(lines) or [line.replace('"', "") for line in lines]
     coloured = [_first_match(_COLOURED, line) for line in lines]
     colours = None
     if any(coloured):
@@ -89,11 +73,25 @@ def read_classes(path: Path) -> Classes:
         order = [indices.index(index) for index in range(len(lines))]
         lines = [numbered[row]["name"].strip() for row in order]
         colours = colours and [colours[row] for row in order]
+    if leftover := [name for name in lines if re.search(r"[,;\t]\s*\d", name)]:
+        raise GkdError(f"{path}: '{leftover[0]}' is not a name with an index or a colour of three whole numbers.")
     if not 2 <= len(lines) <= IGNORE:
         raise GkdError(f"{path} lists {len(lines)} classes. It needs 2 to {IGNORE}, one a line, background included.")
     if twice := repeated([*lines, *(colours or [])]):
         raise GkdError(f"{path} lists {twice[0]} twice.")
     return Classes(tuple(lines), tuple(colours) if colours else None)
+
+
+def _from_table(lines: list[str]) -> list[str] | None:
+    """The rows below a header such as `name,r,g,b`, as plain lines. Other columns are dropped."""
+    if not lines or not (gap := re.search(r"[,;\t]", lines[0])):
+        return None
+    header, *rows = csv.reader(lines, delimiter=gap[0], skipinitialspace=True)
+    headings = [cell.strip().lower().replace(" ", "_") for cell in header]
+    columns = [next((headings.index(h) for h in known.split() if h in headings), None) for known in _COLUMNS]
+    if columns[1] is None or any(heading.isdigit() for heading in headings):
+        return None
+    return [",".join(row[i].strip() for i in columns if i is not None and i < len(row)) for row in rows]
 
 
 def _first_match(patterns: tuple[re.Pattern[str], ...], line: str) -> re.Match[str] | None:

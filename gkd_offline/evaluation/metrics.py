@@ -1,6 +1,6 @@
 """Intersection over union, accumulated over a whole dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ _PIECE = 1 << 22
 
 
 class Confusion:
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
+    def __init__(self, names: Sequence[str], labelled: Container[int] = range(IGNORE)) -> None:
+        """A class outside `labelled`, such as a "void" that is listed but ignored, is not scored."""
+        self.names, self.labelled = names, labelled
         self.counts = np.zeros((IGNORE + 1) * len(names), np.int64)
 
     def add(self, predicted: NDArray[np.uint8], labels: NDArray[np.uint8]) -> None:
@@ -28,7 +29,7 @@ class Confusion:
         matrix = self.counts.reshape(-1, len(self.names))[: len(self.names)]
         hits = matrix.diagonal()
         unions = matrix.sum(0) + matrix.sum(1) - hits
-        iou = [float(100 * hit / union) if union else None for hit, union in zip(hits, unions, strict=True)]
+        iou = [float(100 * hits[i] / union) if union and i in self.labelled else None for i, union in enumerate(unions)]
         scored = [value for value in iou if value is not None]
         return {
             "miou": sum(scored) / len(scored) if scored else None,

@@ -20,11 +20,8 @@ from gkd_offline.runtime import pick_precision, progress
 
 def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, Any]:
     """IoU over all of a dataset's pixels, with the protocol that produced it."""
-    protocol, confusion, settings = (
-        predictor.protocol(data.ref),
-        Confusion(predictor.classes),
-        predictor.settings,
-    )
+    protocol, settings = predictor.protocol(data.ref), predictor.settings
+    confusion = Confusion(predictor.classes, set(data.labels.values.values()))
 
     def read(pair: Pair) -> tuple[Prepared, NDArray[np.uint8]]:
         image, labels = read_pair(pair, data.labels)

@@ -8,8 +8,8 @@ vars:
   student: deit_tiny_patch16_224
   cnn: resnet18
   source: $camvid/train
-  steps: 300
-  long_steps: 1200
+  steps: 600
+  long_steps: 2400
   seeds: [0, 1, 2]
 stages:
   cache:

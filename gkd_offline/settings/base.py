@@ -20,10 +20,16 @@ def _home(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
 
+def _local(value: Any) -> Any:
+    if "://" in str(value):
+        raise ValueError("this must be a local path, not a URL")
+    return _home(value)
+
+
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_home)]
 """A name, a URL or a path."""
 Names = Annotated[tuple[Name, ...], BeforeValidator(_many)]
-Location = Annotated[Path, BeforeValidator(_home)]
+Location = Annotated[Path, BeforeValidator(_local)]
 Many = BeforeValidator(_many)
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -36,7 +36,7 @@ class Schedule(Settings):
     warmup_steps: int | None = Field(None, ge=0)
     """Steps of linear warm-up. Default: 3% of the run, at most 1,000."""
     weight_decay: float = Field(0.05, ge=0)
-    """AdamW's weight decay. Norms, biases and embeddings get none."""
+    """AdamW's weight decay. Norms, biases and Mask2Former's embeddings get none."""
 
 
 class DistillSettings(Operation, Schedule, ViewSpec):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# On a CPU larger batches are no faster, so a small fixed budget serves.
-CPU_BUDGET = 1 << 30
+# On a CPU larger batches are no faster, so a fixed budget serves.
+CPU_BUDGET = 3 << 30
 # The backward pass's own tensors and fragmentation, as a multiple of what is kept.
 HEADROOM = 1.6
 # A weight, its gradient, two moments and a half-precision copy.

@@ -13,6 +13,7 @@ from gkd_offline.settings.training import Schedule
 
 COSINE_FLOOR = 1e-5
 POLYNOMIAL_POWER = 0.9
+_NO_DECAY = ("query_embed", "position_embed", "level_embed")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def make_optimiser(model: nn.Module, plan: Plan, lr_scales: Mapping[str, float])
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decays = parameter.ndim > 1 and not name.endswith(("_embed", "_token"))
+            decays = (parameter.ndim > 1 or name == "mask_token") and not name.endswith(_NO_DECAY)
             scale = next((scale for prefix, scale in lr_scales.items() if name.startswith(prefix)), 1.0)
             groups[decays, scale].append(parameter)
     options = [

@@ -135,6 +135,7 @@ def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
         ("name,id\ncafé,0\ntraffic light,1", False),
         ("1 2 3\t\tcafé\n255 0 16 traffic light", True),
         ('name,r,g,b\n"café",1,2,3\ntraffic light, 255, 0, 16', True),
+        ("B;G;R;Class name;Remarks\n3;2;1;café;warm\n16;0;255;traffic light;", True),
         ("#010203 café\ntraffic light;#FF0010", True),
         ("# label:color_rgb:parts:actions\ncafé:1,2,3::\ntraffic light:255,0,16::", True),
         ("0,café,1,2,3\n1,traffic light,255,0,16", True),
@@ -153,6 +154,7 @@ def test_class_files(tmp_path, text, coloured):
     ("data", "message"),
     [
         (b"a\na", "twice"),
+        (b"a,1.0,2.0,3.0\nb,0.0,0.0,0.0", "whole numbers"),
         (b"a", "lists 1 classes"),
         (b"1 a\n2 b", "numbered 0 to 1"),
         (b"1 2 3 a\nb", "'b' has no colour"),

@@ -43,6 +43,11 @@ def test_eval_names_domains_and_leaves_the_source_out_of_the_mean(tmp_path, mode
     assert "scenes (source)" in cli("gkd-segment", *line).stdout
 
 
+def test_an_ignored_class_is_not_scored_even_if_it_is_predicted(model, dusk):
+    assert gkd.evaluate(model=model(), data=dusk)["domains"]["dusk"]["iou"]["road"] > 0
+    assert gkd.evaluate(model=model(), data=dusk, ignore_label=2)["domains"]["dusk"]["iou"]["road"] is None
+
+
 @pytest.mark.parametrize("size", [(1, 1), (7, 90), (33, 65)])
 def test_any_size_comes_back_at_its_own_size(model, size):
     segmenter = gkd.load_model(model("mask2former-lite"))

@@ -164,7 +164,7 @@ def test_schedules_and_weight_decay():
         for p in group["params"]
     }
     names = {name.split(".")[-2] for name, parameter in model.named_parameters() if id(parameter) in decayed}
-    assert names == {"proj", "qkv", "fc1", "fc2"}
+    assert names == {"model", "proj", "qkv", "fc1", "fc2"}  # "model" holds the positions and the CLS token.
 
 
 def test_the_memory_probe_counts_activations_and_not_weights():
