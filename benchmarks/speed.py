@@ -55,11 +55,11 @@ class Speed:
     def _train(
         self, name: str, program: list[str], batch: int, steps: int, *options: object
     ) -> tuple[Measurement, float]:
-        """The rate and the share of time spent waiting for data. The first logged stretch is warm-up."""
+        """The rate and the share of time spent waiting for data. The first quarter is warm-up."""
         out = self.folder / name
         run = command(*program, "--out", out, "--batch-size", batch, "--steps", steps, *options)
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        first, *rest = [line for line in lines if "loss" in line]
+        first, *rest = [line for line in lines if "loss" in line and line["step"] >= steps // 4]
         rate = batch * (rest[-1]["step"] - first["step"]) / (rest[-1]["seconds"] - first["seconds"])
         return replace(run, rate=rate), statistics.fmean(line["data_wait"] for line in rest)
 
@@ -83,7 +83,7 @@ class Speed:
             self.row(f"shuffled reads on one core, against {stock}", ours, theirs)
 
     def distill(self) -> None:
-        for size, patch, batch, steps in ((512, 16, 4, 2), (224, 14, 16, 2)):
+        for size, patch, batch, steps in ((512, 16, 4, 3), (224, 14, 16, 2)):
             batch, steps = (8 * batch, 20) if self.gpu else (batch, steps)
             options = [
                 "--cache",

@@ -24,10 +24,11 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large tensor back to the kernel and faulting it in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 64 << 20)
         libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(arena_max, 1)  # Or other threads would get heaps that ignore both limits.
 
 
 def default_device() -> torch.device:

@@ -1,6 +1,6 @@
 """Attention as plain matrix products, which on a CPU in bf16 is twice as fast as torch's fused kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,14 +13,21 @@ from torch.overrides import TorchFunctionMode
 SCORES_AT_A_TIME = 3_300_000
 
 
+def _packed(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """An output for an operation that also packs and casts its input, which saves a pass over it."""
+    return torch.empty(like.shape, dtype=dtype)
+
+
 class _ChunkedAttention(torch.autograd.Function):
-    """Attention over (G, N, C) tensors, a few of the G at a time, into outputs allocated once."""
+    """Attention over a few heads at a time, into outputs that are allocated once."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        ctx.step = max(1, SCORES_AT_A_TIME // (query.shape[1] * key.shape[1]))
-        output, kept = value.new_empty(*query.shape[:2], value.shape[2]), []
-        for q, k, v, out in zip(*(part.split(ctx.step) for part in (query, key, value, output)), strict=True):
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        ctx.step, ctx.scale = max(1, SCORES_AT_A_TIME // (query.shape[-2] * key.shape[-2])), scale
+        key = torch.add(key.mean(-2, keepdim=True) * -scale, key, alpha=scale, out=_packed(key, query.dtype))
+        query, value = query.contiguous(), value.to(query.dtype).contiguous()
+        output, kept = value.new_empty(*query.shape[:-1], value.shape[-1]), []
+        for q, k, v, out in _chunks(ctx.step, query, key, value, output):
             scores = torch.bmm(q, k.mT)
             weights = torch.softmax(scores, -1, out=scores)
             torch.bmm(weights, v, out=out)
@@ -32,28 +39,31 @@ class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
+        grad, keys_learn = grad.contiguous(), ctx.needs_input_grad[1]
         # Transposing the small factor, never the scores, makes these products a quarter faster.
-        grads = torch.empty_like(query), key.new_empty(key.mT.shape), value.new_empty(value.mT.shape)
-        parts = (query.mT.contiguous(), key, value, grad.contiguous(), grad.mT.contiguous(), *grads)
-        for weights, q_t, k, v, g, g_t, to_q, to_k, to_v in zip(
-            kept, *(part.split(ctx.step) for part in parts), strict=True
-        ):
-            torch.bmm(g_t, weights, out=to_v)
+        to_query, to_key, to_value = (_packed(part, query.dtype) for part in (query, key.mT, value.mT))
+        chunks = _chunks(ctx.step, query, key, value, grad, to_query, to_key, to_value)
+        for weights, (q, k, v, g, to_q, to_k, to_v) in zip(kept, chunks, strict=True):
+            torch.bmm(g.mT.contiguous(), weights, out=to_v)
             scores = torch._softmax_backward_data(torch.bmm(g, v.mT), weights, -1, weights.dtype)
             torch.bmm(scores, k, out=to_q)
-            if ctx.needs_input_grad[1]:
-                torch.bmm(q_t, scores, out=to_k)
-        return grads[0], grads[1].mT if ctx.needs_input_grad[1] else None, grads[2].mT
+            if keys_learn:
+                torch.bmm(q.mT.contiguous().mul(ctx.scale), scores, out=to_k)
+        return to_query, to_key.mT if keys_learn else None, to_value.mT, None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """softmax(query @ key.T) @ value with no scale, for (..., N, C) tensors, in the query's precision."""
-    # Shifting all keys alike changes no weight, and smaller scores lose less to rounding.
-    key = key - key.detach().mean(-2, keepdim=True)
-    if query.device.type != "cpu" or torch.compiler.is_compiling():
-        return (query @ key.mT).softmax(-1) @ value
-    parts = (part.to(query.dtype).contiguous().flatten(0, -3) for part in (query, key, value))
-    return _ChunkedAttention.apply(*parts).unflatten(0, query.shape[:-2])
+def _chunks(step: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.flatten(0, -3).split(step) for tensor in tensors), strict=True)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float = 1.0) -> Tensor:
+    """softmax(scale * query @ key.T) @ value for (..., N, C) tensors, in the query's precision.
+
+    The keys are centred first. That changes no weight, and smaller scores lose less to rounding.
+    """
+    if query.device.type == "cpu" and not torch.compiler.is_compiling():
+        return _ChunkedAttention.apply(query, key, value, scale)
+    return (query @ ((key - key.detach().mean(-2, keepdim=True)) * scale).mT).softmax(-1) @ value
 
 
 class _PlainAttention(TorchFunctionMode):
@@ -67,7 +77,7 @@ class _PlainAttention(TorchFunctionMode):
             plain = all(not isinstance(value, Tensor) and not value for value in kwargs.values())
             if plain:
                 query, key, value = args
-                return attend(query * query.shape[-1] ** -0.5, key, value)
+                return attend(query.to(torch.get_autocast_dtype("cpu")), key, value, query.shape[-1] ** -0.5)
         return func(*args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Teachers and students: any timm ViT or CNN behind one interface."""
 
 import hashlib
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -93,6 +94,17 @@ class Encoder(nn.Module):
             save_for_hf(self.model, str(temporary), model_config=config, safe_serialization=True)
 
 
+_current = threading.local()
+
+
+def _hide_patches(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
+    """A hook on timm's patch embedding. The mask belongs to the thread, as two may run one model at once."""
+    if (masking := getattr(_current, "masking", None)) is None:
+        return embedded
+    mask = masking.mask.view(*embedded.shape[:-1], 1)  # Embeddings are NLC or NHWC.
+    return torch.where(mask, masking.token.to(embedded.dtype), embedded)
+
+
 class VitEncoder(Encoder):
     def __init__(self, model: Any, mask_token: Tensor | None, pretrained: bool) -> None:
         self.width = model.embed_dim
@@ -102,20 +114,15 @@ class VitEncoder(Encoder):
         depth = len(model.blocks)
         self.taps = [max(0, round(depth * share) - 1) for share in (1 / 3, 1 / 2, 2 / 3, 1)]
         self.map_widths = [self.width] * 4
+        model.patch_embed.register_forward_hook(_hide_patches)
 
     def _features(self, images: Tensor, masking: Masking | None, maps: bool) -> Features:
-        def hide(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
-            assert masking is not None
-            mask = masking.mask.view(*embedded.shape[:-1], 1)  # Embeddings are NLC or NHWC.
-            return torch.where(mask, masking.token.to(embedded.dtype), embedded)
-
-        hook = self.model.patch_embed.register_forward_hook(hide) if masking is not None else None
         taps = sorted(set(self.taps)) if maps else self.taps[-1:]
+        _current.masking = masking
         try:
             tokens, outputs = self.model.forward_intermediates(images, indices=taps, output_fmt="NLC")
         finally:
-            if hook is not None:
-                hook.remove()
+            _current.masking = None
         if isinstance(self.model.norm, nn.Identity):  # EVA02 keeps its final norm in fc_norm.
             tokens = self.model.fc_norm(tokens)
         prefix = self.model.num_prefix_tokens

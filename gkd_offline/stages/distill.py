@@ -115,6 +115,7 @@ def distill(settings: DistillSettings) -> dict[str, Any]:
                 validate,
                 max(100, plan.steps // 20),
                 begin,
+                parallel=not student.learns_statistics,
             )
             trainer = Trainer(task, plan, settings, run, accelerator)
             metrics = trainer.fit()

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from gkd_offline.models.encoder import Encoder
 from gkd_offline.runtime import autocast, local_device, pick_precision, progress, start_accelerator
 from gkd_offline.settings.training import Operation
 from gkd_offline.training.checkpoint import load_state, save_state
+from gkd_offline.training.gradients import LANES, Accumulate, in_turn, side_by_side
 from gkd_offline.training.memory import activation_budget, kept_bytes
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.run import Run
@@ -51,6 +52,8 @@ class Task:
     begin: Callable[[], dict[str, float]]
     """Runs before the first step, and not when resuming."""
     lr_scales: Mapping[str, float] = field(default_factory=dict)
+    parallel: bool = False
+    """Whether two micro-batches may pass through the model at once: it draws nothing and changes no buffer."""
 
 
 def training_accelerator(operation: Operation, folder: Path) -> Accelerator:
@@ -78,6 +81,9 @@ class Trainer:
         )
         self.optimiser = make_optimiser(task.model.to(self.device), plan, task.lr_scales)
         self.scaler = torch.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        alone_on_cpu = self.device.type == "cpu" and accelerator.num_processes == 1 and not operation.compile
+        divides = torch.get_num_threads() % LANES == 0 and plan.batch_size >= 2 * LANES
+        self.lanes = LANES if task.parallel and alone_on_cpu and divides else 1
         self.step, self.seconds = 0, 0.0
         self.losses: list[dict[str, Tensor]] = []
         self.unlogged, self.waited, self.logged = 0, 0.0, time.monotonic()
@@ -110,16 +116,15 @@ class Trainer:
         task, plan = self.task, self.plan
         task.model.train()
         most = self._adapt_to_device()
-        model = self.accelerator.prepare(task.model)
         workers = default_workers(self.device) if self.operation.workers is None else self.operation.workers
         batches = load(task.make_batch, self.sampler.stream(range(self.step, plan.steps), most), workers, self.device)
         bar = progress(self.run.record["kind"], plan.steps, "step", self.step, self.accelerator.is_main_process)
         log_every = max(1, min(LOG_EVERY, plan.steps // 20), plan.steps // MAX_LOGGED_POINTS)
         saved = self.logged = time.monotonic()
-        with closing(batches), bar, _deferred_signals() as signals:
+        with closing(batches), bar, _deferred_signals() as signals, self._accumulation() as accumulate:
             while self.step < plan.steps:
                 try:
-                    self._step(model, batches, len(self.sampler.micro_batches(self.step, most)))
+                    self._step(accumulate, batches, len(self.sampler.micro_batches(self.step, most)))
                 except GkdError:  # A file could not be read. The steps so far are sound.
                     finite = all(losses["loss"].isfinite() for losses in self.losses)
                     if self.step and finite and self.accelerator.num_processes == 1:
@@ -140,7 +145,29 @@ class Trainer:
                 if stop:
                     raise Interrupted(f"Stopped after step {self.step}. Repeat the command to resume.", stop)
 
-    def _step(self, model: nn.Module, batches: Iterator[dict[str, Any]], parts: int) -> None:
+    def _accumulation(self) -> AbstractContextManager[Accumulate]:
+        model = self.accelerator.prepare(self.task.model)
+
+        def forward(batch: dict[str, Any]) -> Tensor:
+            # Processes average their gradients, so this weights every sample of the batch equally.
+            share = len(batch["pixels"]) * self.accelerator.num_processes / self.plan.batch_size
+            with autocast(self.device, self.precision):
+                losses = model(batch)
+            self.losses.append({name: value.detach() * share for name, value in losses.items()})
+            return self.scaler.scale(losses["loss"] * share)
+
+        if self.lanes > 1:
+            return side_by_side(forward, model)
+        return nullcontext(in_turn(forward, lambda: self.accelerator.no_sync(model)))
+
+    def _timed(self, batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        started = time.monotonic()
+        for batch in batches:
+            self.waited += time.monotonic() - started
+            yield batch
+            started = time.monotonic()
+
+    def _step(self, accumulate: Accumulate, batches: Iterator[dict[str, Any]], parts: int) -> None:
         """One optimiser step. Nothing here waits for the device."""
         seed = np.random.SeedSequence([self.task.seed, self.step, self.accelerator.process_index])
         generator = (
@@ -149,17 +176,7 @@ class Trainer:
             else torch.default_generator
         )
         generator.manual_seed(int(seed.generate_state(1)[0]))
-        for part in range(parts):
-            started = time.monotonic()
-            batch = next(batches)
-            self.waited += time.monotonic() - started
-            # Processes average their gradients, so this weights every sample of the batch equally.
-            share = len(batch["pixels"]) * self.accelerator.num_processes / self.plan.batch_size
-            with self.accelerator.no_sync(model) if part < parts - 1 else nullcontext():
-                with autocast(self.device, self.precision):
-                    losses = model(batch)
-                self.scaler.scale(losses["loss"] * share).backward()
-            self.losses.append({name: value.detach() * share for name, value in losses.items()})
+        accumulate(self._timed(batches), parts)
         for group in self.optimiser.param_groups:
             group["lr"] = self.plan.rate(self.step) * group["lr_scale"]
         self.scaler.step(self.optimiser)
@@ -176,7 +193,9 @@ class Trainer:
         if most is None:
             with autocast(self.device, self.precision):
                 each = kept_bytes(task.model, probe) / len(probe["pixels"])
-            most = max(1, int(activation_budget(task.model, self.device) / each))
+            fitting = int(activation_budget(task.model, self.device) / each / self.lanes)
+            # Even sizes give every micro-batch of a distillation the same number of masked images.
+            most = max(1, min(fitting - fitting % 2, math.ceil(share / self.lanes)))
         worthwhile = self.device.type == "cuda" and self.plan.steps >= COMPILE_FROM_STEPS
         if worthwhile if self.operation.compile is None else self.operation.compile:
             compile_blocks(task.encoder, probe["pixels"], self.precision)
@@ -194,7 +213,7 @@ class Trainer:
 
     def _log_losses(self) -> float:
         names = list(self.losses[0])
-        totals = torch.stack([torch.stack([losses[name] for losses in self.losses]).sum() for name in names])
+        totals = torch.stack([torch.stack([losses[name] for losses in self.losses]).double().sum() for name in names])
         means = dict(zip(names, (self.accelerator.reduce(totals, "mean") / self.unlogged).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise GkdError(

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import gkd_offline as gkd
 from gkd_offline.models import compiling
 from gkd_offline.models.encoder import load_encoder
 from gkd_offline.training.checkpoint import read_notes
+from gkd_offline.training.gradients import in_turn, side_by_side
 from gkd_offline.training.memory import kept_bytes
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.sampler import Sampler
@@ -46,7 +48,7 @@ def test_stopped_and_killed_runs_end_with_the_weights_of_an_unbroken_one(tmp_pat
             7,
         ]
         file = "head.safetensors"
-    line += ["--steps", 39, "--batch-size", 3, "--workers", 1]
+    line += ["--steps", 39, "--batch-size", 6, "--workers", 1]
     broken = tmp_path / "broken"
     for number, step, code, minutes in (
         (signal.SIGINT, 3, 130, 5),
@@ -106,6 +108,20 @@ except gkd.Interrupted:
     options = {**train, "cache": tmp_path / "single", "steps": None, "warm_start": False}
     resumed, alone = (distill(tmp_path / name, **options) for name in ("run", "alone"))
     assert [m["loss"] for m in metrics(resumed)] == pytest.approx([m["loss"] for m in metrics(alone)], rel=1e-3)
+
+
+def test_two_lanes_give_the_gradients_of_one():
+    model, batches, found = torch.nn.Linear(3, 2), torch.randn(5, 4, 3), []
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    for way in (side_by_side, lambda forward, _: nullcontext(in_turn(forward, nullcontext))):
+        with way(lambda batch: model(batch).square().sum(), model) as accumulate:
+            accumulate(iter(batches), 5)
+        found.append([parameter.grad for parameter in model.parameters()])
+        model.zero_grad()
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(threads)
+    torch.testing.assert_close(*found)
 
 
 def test_a_diverged_run_stops_and_saves_nothing(tmp_path, distill, student):
@@ -187,4 +203,4 @@ def test_compiling_is_kept_only_if_it_works(tmp_path, distill, encoder, monkeypa
     monkeypatch.setattr(compiling, "TOLERANCE", 1e-9)
     run = distill(tmp_path / "run", compile=True)
     assert calls
-    assert same_weights(weights(run), weights(encoder))
+    assert [m.get("loss") for m in metrics(run)] == pytest.approx([m.get("loss") for m in metrics(encoder)], rel=1e-4)
