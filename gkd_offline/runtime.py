@@ -3,14 +3,12 @@
 import ctypes
 import functools
 import platform
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-from tqdm import tqdm
 
 from gkd_offline.settings.base import Precision
 
@@ -89,18 +87,3 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
-
-
-def progress(label: str, total: int, unit: str, initial: int = 0, show: bool = True) -> "tqdm[Any]":
-    """A bar on standard error, with rate and time left. Logs get a line every half minute."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=label,
-        total=total,
-        unit=unit,
-        initial=initial,
-        disable=not show,
-        mininterval=interval,
-        maxinterval=60,
-        dynamic_ncols=True,
-    )

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from gkd_offline.cache.storage import Storage
+from gkd_offline.cache.storage import Folder, Storage
 from gkd_offline.errors import GkdError
 from gkd_offline.files import parse_versioned, write_bytes
 from gkd_offline.settings.base import Settings
@@ -158,3 +158,18 @@ def read_manifest(storage: Storage) -> Manifest:
         return Manifest.parse(document)
     except GkdError as error:
         raise GkdError(f"{name} is refused: {error}") from None
+
+
+def stored_manifest(folder: Path) -> Manifest | None:
+    return read_manifest(Folder(str(folder))) if (folder / MANIFEST).exists() else None
+
+
+def refuse_if_changed(folder: Path, expected: Manifest | None) -> None:
+    """A manifest that was read before the folder was locked must still be the folder's."""
+    if stored_manifest(folder) != expected:
+        raise GkdError(f"Another command has just changed {folder}. Repeat this one.")
+
+
+def refuse_incomplete(storage: Storage, manifest: Manifest) -> None:
+    if not manifest.complete:
+        raise GkdError(f"{storage.label} is not complete. Repeat the command that began it, to finish it.")

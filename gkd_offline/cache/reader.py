@@ -15,7 +15,7 @@ from gkd_offline.cache.codecs import Axes, Parts, make_codec
 from gkd_offline.cache.containers import CONTAINERS
 from gkd_offline.cache.fields import record_fields, variant_prefix
 from gkd_offline.cache.index import checksum_of, crc32, row_size, unpack_row
-from gkd_offline.cache.manifest import CODEC_TABLES, Manifest, Slot, read_manifest, shard_name
+from gkd_offline.cache.manifest import CODEC_TABLES, Manifest, Slot, read_manifest, refuse_incomplete, shard_name
 from gkd_offline.cache.sources import SourceImage, decode_sources
 from gkd_offline.cache.storage import Storage, open_storage
 from gkd_offline.data.images import Pixels
@@ -69,8 +69,7 @@ class Cache(Dataset[Record]):
     """Record `image * views + view`, whatever order the cache grew in. Skipped images are not counted."""
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
-        if not manifest.complete:
-            raise GkdError(f"{storage.label} is not complete. Repeat the command that began it, to finish it.")
+        refuse_incomplete(storage, manifest)
         self.storage, self.spec, self.teacher = storage, manifest.spec, manifest.teacher
         self.codec = make_codec(manifest.spec, manifest.teacher.width, read_axes(storage, manifest))
         self.images = manifest.images - len(manifest.skipped)

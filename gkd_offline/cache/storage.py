@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -86,3 +87,14 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
     if location.startswith("pipe:"):
         raise GkdError("pipe: URLs run a shell command, so they are refused. Give a folder or an fsspec URL.")
     return Folder(location)
+
+
+def wrong_size(storage: Storage, files: Mapping[str, tuple[int, int]]) -> str | None:
+    """What is wrong with the first file that is missing or has another size. It reads no data."""
+    for name, (size, _) in files.items():
+        try:
+            if (actual := storage.size(name)) != size:
+                return f"{name} has {actual} bytes, not {size}"
+        except FileNotFoundError:
+            return f"{name} is missing"
+    return None

@@ -15,7 +15,8 @@ from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.metrics import Confusion
 from gkd_offline.evaluation.predictor import Predictor, Prepared
 from gkd_offline.loading import read_ahead
-from gkd_offline.runtime import pick_precision, progress
+from gkd_offline.progress import progress
+from gkd_offline.runtime import pick_precision
 
 
 def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, Any]:

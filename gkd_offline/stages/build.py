@@ -9,8 +9,17 @@ import torch
 from accelerate.utils import broadcast_object_list
 
 from gkd_offline.cache.codecs import Axes, make_codec
-from gkd_offline.cache.manifest import CODEC_TABLES, MANIFEST, Manifest, TeacherInfo, read_manifest
+from gkd_offline.cache.manifest import (
+    CODEC_TABLES,
+    MANIFEST,
+    Manifest,
+    TeacherInfo,
+    read_manifest,
+    refuse_if_changed,
+    stored_manifest,
+)
 from gkd_offline.cache.reader import Cache, read_axes
+from gkd_offline.cache.sizes import refuse_if_too_large, with_shard_size
 from gkd_offline.cache.sources import SourceImage, is_unchanged, match_sources, refuse_changed
 from gkd_offline.cache.storage import Folder
 from gkd_offline.cache.writer import Writer, begin
@@ -24,7 +33,7 @@ from gkd_offline.settings.base import Precision, command
 from gkd_offline.settings.cache import BuildSettings, CacheSpec
 from gkd_offline.stages.extraction import Extractor
 from gkd_offline.stages.info import describe
-from gkd_offline.stages.sizing import Sampler, refuse_if_too_large, with_shard_size
+from gkd_offline.stages.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +54,8 @@ class Request:
         settings, storage = self.settings, Folder(str(self.settings.folder))
         self.files = find_images(settings.images)[: settings.limit]
         self.spec = CacheSpec(**settings.model_dump(include=set(CacheSpec.model_fields)))
-        if (settings.folder / MANIFEST).exists():
-            self.stored = read_manifest(storage)
+        self.stored = stored_manifest(settings.folder)
+        if self.stored is not None:
             self._adopt(self.stored)
             if self.stored.complete:
                 self.known = Cache(storage, self.stored).sources()
@@ -136,24 +145,23 @@ def _build(request: Request, accelerator: Any) -> None:
 def _prepare(request: Request) -> tuple[Manifest, list[int]]:
     """Settle the plan, check that it fits, and list the shards that are still to be made."""
     settings, folder, teacher = request.settings, request.settings.folder, request.teacher()
-    if (read_manifest(Folder(str(folder))) if (folder / MANIFEST).exists() else None) != request.stored:
-        raise GkdError(f"Another command has just changed {folder}. Repeat this one.")
-    sampler = Sampler(request.extractor(), request.stored_axes())
+    refuse_if_changed(folder, request.stored)
+    survey = Survey(request.extractor(), request.stored_axes())
     if request.stored is None:
-        spec = with_shard_size(sampler.within_budget(settings), teacher.width)
+        spec = with_shard_size(survey.within_budget(settings), teacher.width)
         info = TeacherInfo(name=teacher.name, fingerprint=teacher.fingerprint, width=teacher.width)
         stored = Manifest(spec=spec, teacher=info, images=len(request.files))
     else:
         spec, stored = request.spec, request.stored
     plan = stored.grown(len(request.files), spec.views)
-    writer = Writer(folder, plan, sampler.codec(spec))
+    writer = Writer(folder, plan, survey.codec(spec))
     missing = [n for n in range(len(plan.shards), plan.shard_count) if not _is_reusable(writer, n, request.files)]
-    size = sampler.size(spec)
+    size = survey.size(spec)
     if request.stored and settings.disk_budget and size > settings.disk_budget:
         raise GkdError(f"{folder} would grow to {human_bytes(size)}, which is over --disk-budget.")
     refuse_if_too_large(folder, size * sum(len(plan.slots(n)) for n in missing) / (plan.images * spec.views))
     if not stored.complete:
-        plan = begin(folder, plan, sampler.axes if spec.codec == "compact" else None)
+        plan = begin(folder, plan, survey.axes if spec.codec == "compact" else None)
     log.info(
         "%s: %d images x %d views in %s, about %s.",
         folder,

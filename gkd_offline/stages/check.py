@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from tqdm import tqdm
 
 from gkd_offline.data.checks import size_problem
 from gkd_offline.data.classes import IGNORE
@@ -17,6 +16,7 @@ from gkd_offline.data.datasets import DataRef, Dataset, open_datasets, split_nam
 from gkd_offline.data.images import UnreadableImage, read_image
 from gkd_offline.data.listing import MissingSplit, Pair
 from gkd_offline.errors import GkdError
+from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import CheckSettings
 
@@ -37,9 +37,9 @@ def check_data(settings: CheckSettings) -> dict[str, Any]:
             *data.pairing.unpaired,
             *(f"{mask} has no image" for mask in data.pairing.spare_masks),
         ]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            results = pool.map(partial(_check_pair, data), data.pairs)
-            for found, counts in tqdm(results, data.name, len(data.pairs), unit="pair", disable=None):
+        with ThreadPoolExecutor(os.cpu_count()) as pool, progress(data.name, len(data.pairs), "pair") as bar:
+            for found, counts in pool.map(partial(_check_pair, data), data.pairs):
+                bar.update()
                 for kind, message in found:
                     problems[kind].append(message)
                 pixels += counts

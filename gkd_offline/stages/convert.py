@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from gkd_offline.cache.codecs import Axes, Codec, Parts, make_codec
-from gkd_offline.cache.manifest import CODEC_TABLES, MANIFEST, Manifest, Slot, read_manifest
+from gkd_offline.cache.manifest import CODEC_TABLES, MANIFEST, Manifest, Slot, read_manifest, stored_manifest
 from gkd_offline.cache.reader import Cache, read_axes
 from gkd_offline.cache.shards import assemble, feature_bytes
+from gkd_offline.cache.sizes import fitting_views, predicted_bytes, refuse_if_too_large, spread
 from gkd_offline.cache.storage import Folder, open_storage
 from gkd_offline.cache.writer import Writer, begin
 from gkd_offline.errors import GkdError, refuse_conflicts
 from gkd_offline.files import claim
-from gkd_offline.runtime import progress
+from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import CacheSpec, ConvertSettings
 from gkd_offline.stages.info import describe
-from gkd_offline.stages.sizing import fitting_views, predicted_bytes, refuse_if_too_large, spread
 
 
 @command(ConvertSettings, "cache")
@@ -40,8 +40,7 @@ def convert_cache(settings: ConvertSettings) -> dict[str, Any]:
         update={"spec": spec, "earlier_error": error, "complete": False, "files": {}, "shards": ()}
     )
     with claim(settings.out, MANIFEST):
-        if (settings.out / MANIFEST).exists():
-            stored = read_manifest(target)
+        if stored := stored_manifest(settings.out):
             refuse_conflicts(settings.out, _identity(stored), _identity(plan))
             plan = stored
         if not plan.complete:

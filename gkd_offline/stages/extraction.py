@@ -24,7 +24,8 @@ from gkd_offline.data.views import make_view, read_source, stored_masks
 from gkd_offline.errors import GkdError
 from gkd_offline.loading import default_workers, load
 from gkd_offline.models.teacher import Teacher
-from gkd_offline.runtime import inference_batch, progress
+from gkd_offline.progress import progress
+from gkd_offline.runtime import inference_batch
 from gkd_offline.settings.cache import CacheSpec
 
 log = logging.getLogger(__name__)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from gkd_offline.cache.integrity import wrong_size
 from gkd_offline.cache.manifest import Manifest, read_manifest
-from gkd_offline.cache.storage import Storage, open_storage
+from gkd_offline.cache.storage import Storage, open_storage, wrong_size
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import InfoSettings
 

@@ -2,22 +2,23 @@
 
 from typing import Any
 
+from gkd_offline.cache.sizes import free_space
 from gkd_offline.runtime import default_device
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import BuildSettings
 from gkd_offline.stages.build import Request
-from gkd_offline.stages.sizing import Sampler, free_space
+from gkd_offline.stages.survey import Survey
 
 
 @command(BuildSettings)
 def plan_cache(settings: BuildSettings) -> dict[str, Any]:
     """Predict a build's size, its time and when it pays off, from a measured sample. Writes nothing."""
     request = Request(settings, default_device())
-    sampler = Sampler(request.extractor(), request.stored_axes())
-    spec = request.spec if request.stored else sampler.within_budget(settings)
-    records, size = len(request.files) * spec.views, sampler.size(spec)
+    survey = Survey(request.extractor(), request.stored_axes())
+    spec = request.spec if request.stored else survey.within_budget(settings)
+    records, size = len(request.files) * spec.views, survey.size(spec)
     to_build = records - len(request.known) * (request.stored.spec.views if request.stored else 0)
-    build, live = sampler.seconds()
+    build, live = survey.seconds()
     free = free_space(settings.folder)
     return {
         "images": len(request.files),

@@ -19,7 +19,7 @@ from gkd_offline.evaluation.predictor import Predictor, Prepared, open_predictor
 from gkd_offline.files import atomic, digest_of
 from gkd_offline.loading import read_ahead
 from gkd_offline.models.segmenter import model_fingerprint
-from gkd_offline.runtime import progress
+from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import PredictSettings
 

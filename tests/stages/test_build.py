@@ -11,10 +11,9 @@ from filelock import FileLock
 from PIL import Image
 
 import gkd_offline as gkd
-from gkd_offline.cache import containers
+from gkd_offline.cache import containers, sizes
 from gkd_offline.cache.codecs import relative_error
 from gkd_offline.settings.cache import BuildSettings, named_specs
-from gkd_offline.stages import sizing
 from tests.helpers import cli_json, noise, same_records, save_image, snapshot
 
 
@@ -142,7 +141,7 @@ def test_a_full_disk_during_growth_loses_nothing(tmp_path, build, monkeypatch):
 
 
 def test_a_build_that_cannot_fit_is_refused_at_the_start(tmp_path, build, monkeypatch):
-    monkeypatch.setattr(sizing, "free_space", lambda folder: 1000)
+    monkeypatch.setattr(sizes, "free_space", lambda folder: 1000)
     with pytest.raises(gkd.GkdError, match="1 kB is free"):
         build(tmp_path / "cache")
     assert not snapshot(tmp_path / "cache")

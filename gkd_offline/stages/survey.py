@@ -1,76 +1,29 @@
 """Measuring a sample of views, to fit the compact codec and to predict a cache's size and time."""
 
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from gkd_offline.cache.codecs import Axes, Codec, make_codec
-from gkd_offline.cache.fields import record_fields
-from gkd_offline.cache.index import row_size
 from gkd_offline.cache.manifest import Slot
 from gkd_offline.cache.shards import feature_bytes
+from gkd_offline.cache.sizes import fitting_views, predicted_bytes, spread
 from gkd_offline.errors import GkdError
 from gkd_offline.files import human_bytes
 from gkd_offline.loading import default_workers, to_device
 from gkd_offline.settings.cache import BuildSettings, CacheSpec
 from gkd_offline.stages.extraction import Batch, Encoded, Extractor, make_views, run_teacher
 
-SHARD_BYTES = 128 << 20
 PIXEL_SAMPLE = 48
-# Bytes that a container adds to each field of a record, and to each field of a shard.
-_OVERHEAD = {"zarr": (16, 2000), "hdf5": (8, 1200), "webdataset": (850, 2000)}
-_BYTES_PER_IMAGE = 130
-
-
-def spread(total: int, count: int, seed: int) -> list[int]:
-    """Up to `count` of the numbers below `total`, in order."""
-    return sorted(np.random.default_rng(seed).choice(total, min(total, count), replace=False).tolist())
-
-
-def fitting_views(patches: int) -> int:
-    """Views to fit the compact codec's axes on: about 30,000 tokens, from at least 32 views."""
-    return min(256, max(32, 30_000 // patches))
-
-
-def with_shard_size(spec: CacheSpec, width: int) -> CacheSpec:
-    values = (1 + spec.masked_views) * (1 + spec.patches) * width
-    records = 2 ** int(math.log2(min(1024, max(1, SHARD_BYTES // values))))
-    return spec.model_copy(update={"shard_records": spec.shard_records or records})
-
-
-def free_space(folder: Path) -> int:
-    return shutil.disk_usage(
-        next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    ).free
-
-
-def refuse_if_too_large(folder: Path, needed: float) -> None:
-    if needed > (free := free_space(folder)):
-        raise GkdError(
-            f"{folder} needs about {human_bytes(needed)} more, and {human_bytes(free)} is free. "
-            "Use --codec compact, fewer --views, a --disk-budget, or another disk."
-        )
-
-
-def predicted_bytes(spec: CacheSpec, codec: Codec, images: int, payload: float) -> int:
-    """The size on disk of a cache whose records hold `payload` bytes of pixels and tokens."""
-    fields, records = len(record_fields(spec, codec.fields())), images * spec.views
-    shards = math.ceil(records / (with_shard_size(spec, codec.shape[1]).shard_records or 1))
-    each_record, each_shard = _OVERHEAD[spec.format]
-    record = payload + spec.masked_views * spec.patches + fields * each_record + row_size(fields)
-    tables = 4 * codec.shape[1] ** 2 if spec.codec == "compact" else 0
-    return round(records * record + shards * fields * each_shard + images * _BYTES_PER_IMAGE + tables)
 
 
 @dataclass
-class Sampler:
+class Survey:
     """Each measurement is made on first use. Plain codecs need no teacher pass to be sized."""
 
     extractor: Extractor
