@@ -17,7 +17,8 @@ def _show_check(result: Result) -> None:
     for kind, messages in result["problems"].items():
         if messages:
             click.echo(f"\n{kind.replace('_', ' ')}: {len(messages)}\n  " + "\n  ".join(messages))
-    click.echo(f"\n{result['pairs']} pairs, {sum(map(len, result['problems'].values()))} problems.")
+    problems = sum(map(len, result["problems"].values()))
+    click.echo(f"\n{result['pairs']} pairs ({', '.join(result['splits'])}), {problems} problems.")
 
 
 def _show_stages(result: Result) -> None:

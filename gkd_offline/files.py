@@ -81,6 +81,12 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
         lock.release()
 
 
+def refuse_foreign(path: Path, signature: bytes) -> None:
+    """An output file may replace an earlier one of its kind, which holds `signature`, and nothing else."""
+    if path.exists() and not (path.is_file() and signature in path.read_bytes()):
+        raise GkdError(f"{path} already holds something else. Choose another --out.")
+
+
 def read_text(path: Path) -> str:
     """A small text file that a person typed."""
     if not path.is_file():

@@ -60,14 +60,15 @@ def load(make: Callable[[K], B], keys: Iterable[K], workers: int, device: torch.
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # Or each loader would draw from the global stream.
     )
-    batches = _copied_ahead(iter(loader), device) if on_gpu else iter(loader)
+    batches: Any = iter(loader)
     try:
-        for batch in batches:
+        for batch in _copied_ahead(batches, device) if on_gpu else batches:
             if isinstance(batch, GkdError):
                 raise batch
             yield batch
     finally:
-        del batches  # Ends the workers now, even if a traceback keeps this frame alive.
+        if workers:  # A traceback can keep the iterator alive, and Python would then wait for them at exit.
+            batches._shutdown_workers()
 
 
 def to_device(batch: B, device: torch.device) -> B:

@@ -107,6 +107,10 @@ def metrics(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
 
 
+def losses(run):
+    return [line["loss"] for line in metrics(run) if "loss" in line]
+
+
 def _run_program(program, arguments):
     os.setsid()
     PROGRAMS[program](arguments)
@@ -135,3 +139,7 @@ def two_processes(tmp_path, code):
         timeout=200,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def relative_error(found, wanted):
+    return float((found - wanted).square().sum() / wanted.square().sum())

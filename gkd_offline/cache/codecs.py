@@ -182,7 +182,3 @@ def make_codec(spec: CacheSpec, width: int, axes: Axes | None) -> Codec:
 
 def stack(records: Sequence[Mapping[str, NDArray[Any]]]) -> Quantised:
     return {name: torch.from_numpy(np.stack([record[name] for record in records])) for name in records[0]}
-
-
-def relative_error(found: Tensor, wanted: Tensor) -> float:
-    return float((found - wanted).square().sum() / wanted.square().sum())

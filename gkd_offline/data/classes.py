@@ -31,8 +31,9 @@ _NUMBERED = (
     re.compile(rf"(?P<index>\d+)[.)=]?{_GAP}(?P<name>.+)"),
     re.compile(r"(?P<name>.+?)\s*[\t,;:=]\s*(?P<index>\d+)"),
 )
-# A table's columns, in the order of a plain line, each under the headings that it may have.
-_COLUMNS = ("id index class_id", "name class label class_name", "r red", "g green", "b blue", "color colour rgb hex")
+_NAME_HEADINGS = ("name", "class_name", "classname", "class", "category", "label")
+_COLOUR_HEADINGS = ("r red", "g green", "b blue", "color colour rgb hex")
+_HEADING_WORDS = {*_NAME_HEADINGS, *" ".join(_COLOUR_HEADINGS).split(), "classes", "names", "id", "index", "value"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ def read_classes(path: Path) -> Classes:
         order = [indices.index(index) for index in range(len(lines))]
         lines = [numbered[row]["name"].strip() for row in order]
         colours = colours and [colours[row] for row in order]
+    elif 2 * len(numbered) > len(lines):
+        odd = next(line for line in lines if not _first_match(_NUMBERED, line))
+        raise GkdError(f"{path}: '{odd}' has no index, but other lines do. If it is a title, remove it.")
     if leftover := [name for name in lines if re.search(r"[,;\t]\s*\d", name)]:
         raise GkdError(f"{path}: '{leftover[0]}' is not a name with an index or a colour of three whole numbers.")
     if not 2 <= len(lines) <= IGNORE:
@@ -83,15 +87,20 @@ def read_classes(path: Path) -> Classes:
 
 
 def _from_table(lines: list[str]) -> list[str] | None:
-    """The rows below a header such as `name,r,g,b`, as plain lines. Other columns are dropped."""
-    if not lines or not (gap := re.search(r"[,;\t]", lines[0])):
+    """The rows below a header such as `name,r,g,b`, as plain lines. Columns of other text are dropped."""
+    if len(lines) < 2 or re.search(r"\d", lines[0]):
         return None
+    if not (gap := re.search(r"[,;\t]", lines[0])):
+        words = re.findall("[^ _]+", lines[0].lower())
+        is_header = set(words) <= _HEADING_WORDS and (len(words) > 1 or words[0].startswith(("name", "class")))
+        return lines[1:] if is_header else None
     header, *rows = csv.reader(lines, delimiter=gap[0], skipinitialspace=True)
     headings = [cell.strip().lower().replace(" ", "_") for cell in header]
-    columns = [next((headings.index(h) for h in known.split() if h in headings), None) for known in _COLUMNS]
-    if columns[1] is None or any(heading.isdigit() for heading in headings):
-        return None
-    return [",".join(row[i].strip() for i in columns if i is not None and i < len(row)) for row in rows]
+    cells = {h: [row[i].strip() if i < len(row) else "" for row in rows] for i, h in enumerate(headings)}
+    colour = [cells.pop(h) for known in _COLOUR_HEADINGS for h in known.split() if h in cells]
+    numbers = [column for column in cells.values() if all(map(str.isdigit, column))]
+    names = [cells[h] for h in _NAME_HEADINGS if h in cells and cells[h] not in numbers]
+    return [",".join(row) for row in zip(*numbers[:1], names[0], *colour, strict=True)] if names else None
 
 
 def _first_match(patterns: tuple[re.Pattern[str], ...], line: str) -> re.Match[str] | None:

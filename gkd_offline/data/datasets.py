@@ -1,8 +1,9 @@
 """From a DATA argument to labelled datasets, or to unlabelled images."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -53,6 +54,13 @@ class DataRef:
             raise GkdError(f"{self.root} is not a folder.")
         return self.layout.has_splits if self.layout else has_splits(self.root)
 
+    def own_val_split(self) -> Self | None:
+        """The val split that belongs to this train split. It may not exist."""
+        split = self.split or "train"
+        if self.has_splits and split.startswith("train") and split != "trainval":
+            return replace(self, split="val" + split.removeprefix("training").removeprefix("train"))
+        return None
+
     def listings(self, default_split: str) -> list[Listing]:
         default = default_split if self.has_splits else None
         split = self.split or default
@@ -67,6 +75,7 @@ class Dataset:
     pairing: Pairing
     classes: Classes
     labels: LabelMap
+    ignore_label: int | None
 
     @property
     def pairs(self) -> list[Pair]:
@@ -96,11 +105,15 @@ def open_datasets(
             file = class_file or find_class_file(ref.root)
             if (found := read_classes(file) if file else known) is None:
                 raise GkdError(f"{data} has no classes.txt. Give --classes FILE, with one class name a line.")
-            classes, labels = found, _own_labels(found, ignore_label, pairing.pairs)
+            classes = found
+            labels, ignore_label = _own_labels(found, ignore_label, pairing.pairs)
         if known and classes.names != known.names:
-            raise GkdError(f"{data} has the classes {some(classes.names)}, but {some(known.names)} are expected.")
+            raise GkdError(
+                f"{data} has the classes {some(classes.names)}, but {some(known.names)} are expected. "
+                "For your own folder, give the right class file as --classes."
+            )
         full_name = f"{name}/{listing.part}" if listing.part else name
-        datasets.append(Dataset(full_name, ref, listing.domain, pairing, classes, labels))
+        datasets.append(Dataset(full_name, ref, listing.domain, pairing, classes, labels, ignore_label))
     return datasets
 
 
@@ -113,23 +126,28 @@ def split_name(text: str) -> tuple[str, str]:
     )
 
 
-def _own_labels(classes: Classes, ignore_label: int | None, pairs: list[Pair]) -> LabelMap:
+def _own_labels(classes: Classes, ignore_label: int | None, pairs: list[Pair]) -> tuple[LabelMap, int | None]:
+    """The mapping, and the ignore label for a model to remember."""
     count = len(classes.names)
     values = {**{index: index for index in range(count)}, IGNORE: IGNORE}
-    if count == 2 and ignore_label != IGNORE and not any(_holds_one(pair.mask) for pair in pairs):
-        values[255] = 1  # Masks of 0 and 255 alone are binary. Beside a 1, 255 still means "ignore".
+    if count == 2 and ignore_label != IGNORE:
+        if not _any_holds(pairs, 1):
+            values[255] = 1  # Masks of 0 and 255 alone are binary.
+        elif ignore_label is None and _any_holds(pairs, 255):
+            ignore_label = IGNORE  # Beside a 1 it means "ignore", and must in splits that have no 1.
     if ignore_label is not None:
         values[ignore_label] = IGNORE
     colours = {colour: values[index] for index, colour in enumerate(classes.colours or ())}
     cure = f"The classes are 0 to {count - 1}. Fix the class file, or give --ignore-label if it means unlabelled."
-    return LabelMap(values, colours, cure=cure)
+    return LabelMap(values, colours, cure=cure), ignore_label
 
 
-def _holds_one(mask: Path) -> bool:
-    try:
-        return bool((read_mask(mask) == 1).any())
-    except UnreadableImage:
-        return False  # Reported where the mask is used.
+def _any_holds(pairs: list[Pair], value: int) -> bool:
+    for pair in pairs:
+        with contextlib.suppress(UnreadableImage):  # Reported where the mask is used.
+            if (read_mask(pair.mask) == value).any():
+                return True
+    return False
 
 
 class ImageFile(NamedTuple):

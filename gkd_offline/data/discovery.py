@@ -1,5 +1,6 @@
 """Finding image files, and telling a dataset's pictures from its masks and its test splits."""
 
+import json
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from gkd_offline.errors import GkdError, some
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
+JOURNAL = ".predictions.jsonl"
 MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|lab|l|m|gt|seg|segmentation|labelids|labeltrainids)$", re.I)
 _PLAIN_MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation)$", re.I)
 _PICTURES = {"image", "images", "img", "imgs", "jpegimages", "rgb", "leftimg"}
@@ -32,6 +34,8 @@ _MASKS = {
     "segmentationobject",
     "ss",
     "trainannot",
+    "truth",
+    "groundtruth",
 }
 _TRAIN = {"train", "training"}
 _TEST = {"val", "valid", "validation", "test", "testing"}
@@ -81,15 +85,23 @@ def _having(names: list[str], words: set[str]) -> list[str]:
     return [name for name in names if words & set(re.findall("[a-z]+", name.lower()))]
 
 
+def read_journal(folder: Path) -> dict[str, str]:
+    """The files that `predict` wrote into a folder, each with a stamp of what it was made from."""
+    lines = (folder / JOURNAL).read_text().split("\n")[:-1] if (folder / JOURNAL).exists() else []
+    return dict(map(json.loads, lines))
+
+
 def find_pictures(root: Path, training: bool) -> list[str]:
-    """The images below `root` that are not masks. For training, val and test splits are left out too."""
+    """The images below `root` that are not masks or predictions. For training, val and test splits are left out too."""
     left_out: list[Path] = []
+    predicted: set[str] = set()
 
     def choose(folder: Path, names: list[str]) -> list[str]:
+        predicted.update(os.path.relpath(folder / name, root) for name in read_journal(folder))
         masks = _having(names, _MASKS)
         pictures = [name for name in _having(names, _PICTURES) if name not in masks]
         if masks and pictures:
-            kept = pictures
+            kept = [name for name in pictures if not (training and _having([name], _TEST))] or pictures
         elif _having(names, _TRAIN):
             kept = [name for name in names if name not in masks]
         else:  # Among unrelated folders, only a whole name counts: "face masks" may well hold pictures.
@@ -100,7 +112,7 @@ def find_pictures(root: Path, training: bool) -> list[str]:
         left_out.extend(folder / name for name in sorted(set(names) - set(kept)))
         return kept
 
-    pictures, masks = split_masks_beside(walk(root, choose))
+    pictures, masks = split_masks_beside([name for name in walk(root, choose) if name not in predicted])
     if left_out or masks:
         passed = some([*left_out, *masks])
         log.info("Left out as masks or held-out splits: %s. Name a folder directly to use it.", passed)

@@ -1,5 +1,6 @@
 """The layouts of a user's own folder."""
 
+import contextlib
 from pathlib import Path
 
 from gkd_offline.data.discovery import pairing_key, split_masks_beside, walk
@@ -19,21 +20,32 @@ def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
 
 
 def has_splits(root: Path) -> bool:
-    images = _child(root, _IMAGES)
     if (root / VOC_LISTS / "train.txt").is_file():
         return True
-    return _child(images or root, _SPLITS["train"] + _SPLITS["val"]) is not None
+    images = _child(root, _IMAGES)
+    names = {child.name.lower() for child in (images or root).glob("[!.]*") if child.is_dir()}
+    splits = names & {*_SPLITS["train"], *_SPLITS["val"], "test"}
+    # In images/{bus,car,train}, "train" is a vehicle.
+    return bool(splits - {"test"}) and (images is None or len(splits) > 1 or splits == names)
 
 
 def list_folder(root: Path, split: str | None) -> Listing:
     """SPLIT/images, images/SPLIT, VOC's lists, or no splits at all."""
+    listing = _list_split(root, split)
+    if split in _SPLITS["val"]:  # A dataset's val split is of its train split's domain.
+        with contextlib.suppress(MissingSplit):
+            listing.domain = _list_split(root, "train").domain
+    return listing
+
+
+def _list_split(root: Path, split: str | None) -> Listing:
     images, masks = _child(root, _IMAGES), _child(root, _MASKS)
     if split is not None:
         names = _SPLITS.get(split, (split,))
         if own := _child(root, names):
-            return list_folder(own, None)
+            return _list_split(own, None)
         if (ids := root / VOC_LISTS / f"{split}.txt").is_file():
-            listing, wanted = list_folder(root, None), {line.strip() for line in read_text(ids).splitlines()}
+            listing, wanted = _list_split(root, None), {line.strip() for line in read_text(ids).splitlines()}
             if absent := wanted - {key for key, _ in listing.images} - {""}:
                 raise GkdError(f"{ids} lists {min(absent)}, which is not among the images.")
             return Listing(

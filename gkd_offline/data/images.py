@@ -47,7 +47,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """Upright, with 8 bits a channel. Alpha is dropped."""
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise GkdError("32-bit pixels have no fixed range. Save the image with 8 or 16 bits")

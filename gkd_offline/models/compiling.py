@@ -1,6 +1,8 @@
 """Compiling an encoder's blocks, with a way back to eager code."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,23 @@ from gkd_offline.settings.base import Precision
 
 log = logging.getLogger(__name__)
 TOLERANCE = 5e-3
+
+
+def _compiled_or_eager(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Each new shape is compiled when it first comes, and may fail then."""
+    compiled: Callable[..., Tensor] | None = torch.compile(eager)
+
+    def forward(*arguments: Any, **options: Any) -> Tensor:
+        nonlocal compiled
+        if compiled is not None:
+            try:
+                return compiled(*arguments, **options)
+            except torch._dynamo.exc.TorchDynamoException as failure:
+                log.warning("Compiling failed (%s), so a block runs uncompiled.", type(failure).__name__)
+                compiled = None
+        return eager(*arguments, **options)
+
+    return forward
 
 
 def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> bool:
@@ -28,7 +47,7 @@ def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> bo
 
     expected = tokens()
     for block in encoder.model.blocks:
-        block.forward = torch.compile(block.forward)
+        block.forward = _compiled_or_eager(block.forward)
     try:
         error = float((tokens() - expected).square().sum() / expected.square().sum())
         if error < TOLERANCE:

@@ -15,7 +15,7 @@ from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.windows import window_starts
 from gkd_offline.loading import to_device
 from gkd_offline.models.encoder import load_encoder
-from gkd_offline.models.segmenter import Segmenter, load_segmenter
+from gkd_offline.models.segmenter import ModelCard, Segmenter, load_segmenter
 from gkd_offline.models.teacher import Teacher
 from gkd_offline.recipes.graph import Step
 from gkd_offline.runtime import autocast, default_device, inference_batch
@@ -34,8 +34,14 @@ EXPORT_SECONDS = 30
 class _Estimator:
     def __init__(self) -> None:
         self.device = default_device()
-        self.made: dict[str, Any] = {}
-        """For each estimated step's folder, what later steps need to know of its output."""
+        # What later steps need to know of the outputs that do not exist yet, by their folders.
+        self.caches: dict[str, dict[str, Any]] = {}
+        self.encoders: dict[str, tuple[str, int]] = {}
+        self.cards: dict[str, ModelCard] = {}
+
+    def _stand_in(self, name: str) -> tuple[str, int | None]:
+        """A model of the shape that `name` will have, and its patch if that differs."""
+        return self.encoders.get(name, (name, None))
 
     def _seconds(self, work: Callable[[], Any], precision: Any) -> float:
         for _ in range(2):  # The first pass at a shape is slower.
@@ -51,14 +57,14 @@ class _Estimator:
         return max(2, inference_batch(self.device, 8 * tokens))
 
     def build(self, settings: Any) -> tuple[float, int]:
-        plan = plan_cache.run(settings)
-        self.made[str(settings.out)] = {**plan, "size": settings.size, "patch": settings.patch}
+        plan = plan_cache.run(settings.model_copy(update={"teacher": self._stand_in(settings.teacher)[0]}))
+        self.caches[str(settings.out)] = {**plan, "size": settings.size, "patch": settings.patch}
         return plan["build_seconds"], plan["bytes"]
 
     def distill(self, settings: Any) -> tuple[float, int]:
         targets: Callable[[Any], torch.Tensor]
         if settings.cache:
-            caches = [self.made.get(cache) or cache_info(cache) for cache in settings.cache]
+            caches = [self.caches.get(cache) or cache_info(cache) for cache in settings.cache]
             spec, width = ViewSpec(size=caches[0]["size"], patch=caches[0]["patch"]), caches[0]["width"]
             images = sum(cache["images"] for cache in caches)
             samples = sum(cache["images"] * (settings.views or cache["views"]) for cache in caches)
@@ -68,14 +74,12 @@ class _Estimator:
                 ViewSpec(size=settings.size, patch=settings.patch),
                 len(find_images(settings.images)),
             )
-            teacher = Teacher(settings.teacher, spec, self.device, settings.precision)
+            teacher = Teacher(self._stand_in(settings.teacher)[0], spec, self.device, settings.precision)
             width, samples = teacher.width, images * (settings.views or 1)
             targets = partial(live_targets, teacher, settings.mask_target == "masked")
-        earlier = self.made.get(settings.init, [None if settings.init in ("pretrained", "random") else settings.init])[
-            0
-        ]
-        name = settings.student or earlier or DEFAULT_STUDENT
-        self.made[str(settings.out)] = name, spec.patch
+        earlier = None if settings.init in ("pretrained", "random") else settings.init
+        name = self._stand_in(settings.student or earlier or DEFAULT_STUDENT)[0]
+        self.encoders[str(settings.out)] = name, spec.patch
         model = make_distiller(settings, load_encoder(name, False), spec, width, targets).to(self.device)
         count = self._sample_size(spec.patches)
         batch = {
@@ -88,12 +92,13 @@ class _Estimator:
         return each * plan.steps * plan.batch_size, _weight_bytes(model.student)
 
     def segment(self, settings: Any) -> tuple[float, int]:
-        name, patch = self.made.get(settings.encoder, (settings.encoder, None))
+        name, patch = self._stand_in(settings.encoder)
         train, _ = select_data(settings)
-        patched = settings.model_copy(update={"patch": settings.patch or patch})
+        teacher = settings.teacher and self._stand_in(settings.teacher)[0]
+        patched = settings.model_copy(update={"patch": settings.patch or patch, "teacher": teacher})
         model = make_supervised(patched, load_encoder(name, False), train[0], self.device).to(self.device)
         card, count = model.segmenter.card, min(4, self._sample_size(model.segmenter.encoder.grid**2))
-        self.made[str(settings.out)] = card, name
+        self.cards[str(settings.out)], self.encoders[str(settings.out)] = card, (name, card.patch)
         maker = CropMaker([(train[0].pairs[0], train[0].labels)], card.padded, card.image_size, 0)
         batch = to_device(maker([Draw(0, position) for position in range(count)]), self.device)
         plan = segment_plan(settings, sum(len(data.pairs) for data in train))
@@ -101,9 +106,9 @@ class _Estimator:
         return each * plan.steps * plan.batch_size, _weight_bytes(model.segmenter) + _weight_bytes(model.segmenter.head)
 
     def _segmenter(self, settings: Any) -> Segmenter:
-        if str(settings.model) not in self.made:
+        if str(settings.model) not in self.cards:
             return load_segmenter(settings.model, self.device)
-        card, name = self.made[str(settings.model)]
+        card, (name, _) = self.cards[str(settings.model)], self.encoders[str(settings.model)]
         return Segmenter(load_encoder(name, False), card).requires_grad_(False).to(self.device)
 
     def eval(self, settings: Any) -> tuple[float, int]:

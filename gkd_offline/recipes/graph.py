@@ -12,6 +12,11 @@ from gkd_offline.errors import GkdError, suggestion
 from gkd_offline.recipes.identity import Keys
 from gkd_offline.recipes.recipe import KINDS, MAX_RUNS, Recipe, Stage
 
+_READS = {
+    "cache": ("build",),
+    "model": ("segment",),
+    **dict.fromkeys(("teacher", "student", "encoder", "init"), ("distill", "segment")),
+}
 _OUTPUT_FILES = {"eval": "scores.json", "export": "model.onnx"}
 
 
@@ -120,13 +125,17 @@ def _step(
     store: Path,
     keys: Keys,
 ) -> Step:
-    def resolve(value: Any) -> Any:
+    def resolve(key: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [resolve(item) for item in value]
-        return str(parents[value].folder) if isinstance(value, str) and value in parents else value
+            return [resolve(key, item) for item in value]
+        if not (isinstance(value, str) and value in parents):
+            return value
+        if parents[value].kind not in _READS.get(key, ()):
+            raise GkdError(f"{recipe.name}, stage {name}: {key} cannot be {value}, a {parents[value].kind} stage.")
+        return str(parents[value].folder)
 
     kind = recipe.stages[name].kind
-    options = {key: resolve(value) for key, value in values.items() if value is not None}
+    options = {key: resolve(key, value) for key, value in values.items() if value is not None}
     if kind in ("distill", "segment"):  # A seed carries on to the training that follows it.
         for parent in parents.values():
             if parent.kind in ("distill", "segment"):

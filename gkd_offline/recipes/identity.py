@@ -14,7 +14,7 @@ from gkd_offline.files import digest_of
 from gkd_offline.settings.base import Settings
 from gkd_offline.settings.training import Operation
 
-_NO_EFFECT = {*Operation.model_fields.keys() - {"precision"}, "out", "spec"}
+_NO_EFFECT = {*Operation.model_fields.keys() - {"precision"}, "out", "spec", "skip_unreadable"}
 
 
 def _images(source: str) -> Any:
@@ -23,9 +23,9 @@ def _images(source: str) -> Any:
 
 def _data(text: str) -> Any:
     ref, listings = DataRef.parse(split_name(text)[1]), []
-    for split in ("train", "val") if ref.has_splits else ("train",):
+    for own, split in ((ref, "train"), (ref.own_val_split() or ref, "val")):
         with contextlib.suppress(MissingSplit):
-            listings += ref.listings(split)
+            listings += own.listings(split)
     class_file = None if ref.layout else find_class_file(ref.root)
     files = (path for listing in listings or ref.listings("train") for _, path in (*listing.images, *listing.masks()))
     return text, files_fingerprint(files), class_file and files_fingerprint([class_file])
@@ -60,6 +60,11 @@ class Keys:
         """`upstream` maps the paths of earlier stages to their keys."""
         # Defaults are left out, so that a release that adds a setting does not invalidate a cache.
         values = settings.model_dump(mode="json", exclude_defaults=True, exclude=_NO_EFFECT)
+        if kind == "build":
+            values.pop("batch_size", None)
+        # Left unset, these are chosen from the cache or the budget, so naming their default is a choice too.
+        chosen = {"resize"} if kind == "distill" else {"codec", "views"} if "disk_budget" in values else set()
+        values.update(settings.model_dump(include=chosen & settings.model_fields_set))
         for name, reader in _READERS.items():
             if name in values:
                 texts = values[name] if isinstance(values[name], list) else [values[name]]

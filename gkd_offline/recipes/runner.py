@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import gkd_offline
-from gkd_offline.files import is_first_process, read_versioned, write_json
+from gkd_offline.cache.manifest import MANIFEST, stored_manifest
+from gkd_offline.files import claim, digest_of, is_first_process, read_versioned, write_bytes, write_json
 from gkd_offline.recipes.graph import Step, expand
 from gkd_offline.recipes.identity import Keys
 from gkd_offline.recipes.recipe import read_recipe
 from gkd_offline.settings.base import command
+from gkd_offline.settings.cache import CacheSpec
 from gkd_offline.settings.tools import RunSettings
 
 log = logging.getLogger(__name__)
@@ -84,6 +86,8 @@ def _carry_out(step: Step) -> dict[str, Any]:
         return {}
     if is_first_process():
         _marker(step).unlink(missing_ok=True)
+        if step.kind == "build":
+            _adopt_unfinished(step)
     function = getattr(gkd_offline, _FUNCTIONS[step.kind])
     started = time.monotonic()
     result = function.run(step.settings)
@@ -97,6 +101,18 @@ def _carry_out(step: Step) -> dict[str, Any]:
     if is_first_process():
         write_json(_marker(step), {"format_version": FORMAT_VERSION, **record})
     return record
+
+
+def _adopt_unfinished(step: Step) -> None:
+    """Mending an image changes a build's key. The shards that it had finished under the old key still serve."""
+    request = step.settings.model_dump(include={*CacheSpec.model_fields, "teacher", "images", "limit"})
+    note = step.folder.with_name(f".latest-{digest_of([request])}")
+    if note.exists() and not step.folder.exists():
+        earlier = step.folder.with_name(note.read_text())
+        if (manifest := stored_manifest(earlier)) and not manifest.complete:
+            with claim(earlier, MANIFEST):
+                earlier.rename(step.folder)
+    write_bytes(note, step.key.encode())
 
 
 def _label(step: Step) -> str:

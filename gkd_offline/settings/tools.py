@@ -48,6 +48,8 @@ class PredictSettings(InferenceSettings):
 class ExportSettings(ModelSettings):
     out: Location
     """The ONNX file."""
+    overwrite: bool = False
+    """Replace a file that holds another model."""
 
 
 class CheckSettings(Labels):

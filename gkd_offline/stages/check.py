@@ -24,7 +24,8 @@ from gkd_offline.settings.tools import CheckSettings
 @command(CheckSettings, "data")
 def check_data(settings: CheckSettings) -> dict[str, Any]:
     """Read every image and mask. Lists all problems and counts each class's pixels; `ok` tells the result."""
-    datasets = _all_splits(settings)
+    splits = _all_splits(settings)
+    datasets = [data for own in splits.values() for data in own]
     problems: dict[str, list[str]] = {
         "unreadable": [],
         "missing_pairs": [],
@@ -47,6 +48,7 @@ def check_data(settings: CheckSettings) -> dict[str, Any]:
     names = datasets[0].classes.names
     return {
         "ok": not any(problems.values()),
+        "splits": list(splits),
         "pairs": sum(len(data.pairs) for data in datasets),
         "problems": problems,
         "classes": {name: {"pixels": int(pixels[i]), "images": int(images[i])} for i, name in enumerate(names)},
@@ -54,17 +56,21 @@ def check_data(settings: CheckSettings) -> dict[str, Any]:
     }
 
 
-def _all_splits(settings: CheckSettings) -> list[Dataset]:
+def _all_splits(settings: CheckSettings) -> dict[str, list[Dataset]]:
+    """The split that was named. Otherwise train and val, and the test split of a user's own folder."""
     ref = DataRef.parse(split_name(settings.data)[1])
-    datasets, missing = [], []
-    for split in ("train", "val") if ref.split is None and ref.has_splits else ("train",):
+    every = ["train", "val", *["test"] * (ref.layout is None)]
+    splits, missing = {}, []
+    for split in [ref.split] if ref.split else every if ref.has_splits else ["all"]:
         try:
-            datasets += open_datasets(settings.data, split, settings.classes, settings.ignore_label)
-        except MissingSplit as error:
+            splits[split] = open_datasets(settings.data, split, settings.classes, settings.ignore_label)
+        except GkdError as error:
+            if not (isinstance(error, MissingSplit) or split == "test"):  # Test images often have no masks.
+                raise
             missing.append(error)
-    if not datasets:
+    if not splits:
         raise missing[0]
-    return datasets
+    return splits
 
 
 def _check_pair(data: Dataset, pair: Pair) -> tuple[list[tuple[str, str]], NDArray[np.int64]]:

@@ -9,7 +9,7 @@ from gkd_offline.data.datasets import open_datasets
 from gkd_offline.errors import GkdError, repeated
 from gkd_offline.evaluation.predictor import open_predictor
 from gkd_offline.evaluation.scoring import score
-from gkd_offline.files import digest_of, write_json
+from gkd_offline.files import digest_of, refuse_foreign, write_json
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import EvalSettings
 from gkd_offline.training.run import FORMAT_VERSION, RUN, read_run
@@ -20,6 +20,8 @@ SCORES = "scores"
 @command(EvalSettings)
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
     """Score a model on each domain and class. The mean leaves out the domains that it was trained on."""
+    if settings.out:
+        refuse_foreign(settings.out, b'"mean_miou"')
     predictor = open_predictor(settings)
     ignore_label = predictor.card.ignore_label if settings.ignore_label is None else settings.ignore_label
     datasets = [

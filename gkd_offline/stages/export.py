@@ -12,7 +12,7 @@ import torch
 from gkd_offline.data.synthetic import make_scene
 from gkd_offline.errors import GkdError
 from gkd_offline.files import atomic
-from gkd_offline.models.segmenter import FORMAT_VERSION, load_segmenter
+from gkd_offline.models.segmenter import FORMAT_VERSION, load_segmenter, model_fingerprint
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import ExportSettings
 
@@ -30,10 +30,13 @@ def export_onnx(settings: ExportSettings) -> dict[str, Any]:
     if settings.out.suffix != ".onnx" or settings.out.is_dir():
         raise GkdError(f"--out {settings.out} must be a file that ends in .onnx.")
     model = load_segmenter(settings.model, torch.device("cpu"))
-    card = model.card
+    card, fingerprint = model.card, model_fingerprint(settings.model)
+    if settings.out.exists() and not settings.overwrite and fingerprint.encode() not in settings.out.read_bytes():
+        raise GkdError(f"{settings.out} holds another model. Choose another --out, or add --overwrite.")
     scenes = (make_scene(np.random.default_rng(seed), (card.crop, card.crop), False)[0] for seed in range(3))
     samples = [torch.from_numpy(np.array(scene)).permute(2, 0, 1)[None].contiguous() for scene in scenes]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for chatty in ("torch.onnx", "onnxscript"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
             model,
@@ -52,6 +55,7 @@ def export_onnx(settings: ExportSettings) -> dict[str, Any]:
         "classes": card.classes,
         "crop": card.crop,
         "image_size": card.image_size,
+        "model": fingerprint,
     }
     program.model.metadata_props.update({key: json.dumps(value, ensure_ascii=False) for key, value in facts.items()})
     with atomic(settings.out) as temporary:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gkd_offline.data.datasets import DataRef, find_images
+from gkd_offline.data.discovery import JOURNAL, read_journal
 from gkd_offline.data.images import read_image, read_size
 from gkd_offline.data.kinds import Protocol
 from gkd_offline.errors import GkdError, some
@@ -23,23 +24,16 @@ from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import PredictSettings
 
-JOURNAL = ".predictions.jsonl"
-
 
 @command(PredictSettings)
 def predict(settings: PredictSettings) -> dict[str, Any]:
     """Write STEM.png of class indices for each image. Repeat it to resume."""
-    out, journal = settings.out, settings.out / JOURNAL
-    written = dict(json.loads(line) for line in journal.read_text().split("\n")[:-1]) if journal.exists() else {}
-    ours = {os.path.realpath(out / name) for name in written}
+    out, written = settings.out, read_journal(settings.out)
     refs = {
         Path(file.path): ref
         for source, ref in zip(settings.images, map(DataRef.parse, settings.images), strict=True)
         for file in find_images([source], training=False)
-        if os.path.realpath(file.path) not in ours
     }
-    if not refs:
-        raise GkdError("--images holds only earlier outputs. Give the images, and an --out apart from them.")
     for path in refs:
         read_size(path)  # Refuse an oversized or empty file before any work.
     predictor = open_predictor(settings)

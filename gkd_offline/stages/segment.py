@@ -3,20 +3,19 @@
 import copy
 import logging
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from gkd_offline.data.checks import usable, with_pairs
-from gkd_offline.data.classes import Classes
+from gkd_offline.data.classes import IGNORE
 from gkd_offline.data.datasets import Dataset, datasets_fingerprint, open_datasets
 from gkd_offline.data.listing import MissingSplit
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.scoring import score
-from gkd_offline.files import remove
+from gkd_offline.files import digest_of, remove
 from gkd_offline.losses.qsd import DistillationLoss, Weights
 from gkd_offline.models.encoder import Encoder, load_encoder
 from gkd_offline.models.segmenter import ENCODER, ModelCard, Segmenter
@@ -56,7 +55,9 @@ def train_segmenter(settings: SegmentSettings) -> dict[str, Any]:
         original = None if settings.unfreeze else copy.deepcopy(encoder)
         model = make_supervised(settings, encoder, train[0], local_device(accelerator))
     segmenter = model.segmenter
-    inputs.update(classes=None, teacher=model.distillation and model.distillation.teacher.fingerprint)
+    inputs.update(
+        classes=digest_of(train[0].classes.names), teacher=model.distillation and model.distillation.teacher.fingerprint
+    )
     resolved = {
         **settings.model_dump(mode="json"),
         "patch": segmenter.card.patch,
@@ -117,7 +118,8 @@ def segment_plan(settings: SegmentSettings, images: int) -> Plan:
 
 def make_supervised(settings: SegmentSettings, encoder: Encoder, data: Dataset, device: torch.device) -> Supervised:
     card = ModelCard(
-        **settings.model_dump(include={"head", "crop", "resize", "upsample_masks", "ignore_label"}),
+        **settings.model_dump(include={"head", "crop", "resize", "upsample_masks"}),
+        ignore_label=data.ignore_label,
         patch=settings.patch or encoder.patch,
         image_size=settings.image_size or (data.ref.layout.train_side if data.ref.layout else None),
         classes=data.classes.names,
@@ -141,8 +143,8 @@ def select_data(settings: SegmentSettings) -> tuple[list[Dataset], list[Dataset]
     val: list[Dataset] = []
 
     def opened(text: str, split: str) -> list[Dataset]:
-        known: Classes | None = train[0].classes if train else None
-        datasets = open_datasets(text, split, settings.classes, settings.ignore_label, known)
+        known, ignored = (train[0].classes, train[0].ignore_label) if train else (None, settings.ignore_label)
+        datasets = open_datasets(text, split, settings.classes, ignored, known)
         return [usable(data, settings.skip_bad_pairs) for data in datasets]
 
     for text in settings.data:
@@ -150,28 +152,28 @@ def select_data(settings: SegmentSettings) -> tuple[list[Dataset], list[Dataset]
         train += sources
         if settings.val or not settings.val_fraction:
             continue
-        own = _own_val_split(sources[0])
+        own = sources[0].ref.own_val_split()
         try:
-            val += opened(own, "val") if own else []
+            val += opened(str(own), "val") if own else []
         except MissingSplit:
             own = None
         if own is None:
             split = [_hold_out(data, settings.val_fraction) for data in sources]
             train[-len(sources) :] = [kept for kept, _ in split]
-            val += [held for _, held in split if held.pairs]
+            val += [held for _, held in split]
     for text in settings.val:
         val += opened(text, "val")
     if all(data.ref.layout for data in train + val) and (settings.classes or settings.ignore_label is not None):
         raise GkdError("--classes and --ignore-label are for your own folders. A public dataset brings its own.")
-    return [_take(data, math.ceil(len(data.pairs) * settings.label_fraction), settings.seed)[0] for data in train], val
+    shares = [_take(data, math.ceil(len(data.pairs) * settings.label_fraction), settings.seed)[0] for data in train]
+    return shares, list(filter(_is_labelled, val))
 
 
-def _own_val_split(data: Dataset) -> str | None:
-    """The val split of a dataset whose train split is being trained on."""
-    ref, split = data.ref, data.ref.split or "train"
-    if ref.has_splits and split.startswith("train") and split != "trainval":
-        return str(replace(ref, split="val" + split.removeprefix("training").removeprefix("train")))
-    return None
+def _is_labelled(data: Dataset) -> bool:
+    labelled = any((data.labels.read(pair.mask) != IGNORE).any() for pair in data.pairs)
+    if data.pairs and not labelled:
+        log.warning("The validation images of %s have no labelled pixel, so they choose nothing.", data.name)
+    return labelled
 
 
 def _hold_out(data: Dataset, share: float) -> tuple[Dataset, Dataset]:

@@ -132,15 +132,17 @@ class Trainer:
                         self._save()
                     raise
                 bar.update()
-                stop, due = self._agree(signals, time.monotonic() - saved >= 60 * self.operation.checkpoint_minutes)
-                last = self.step == plan.steps
+                last, unsaved = self.step == plan.steps, time.monotonic() - saved
+                # The last step is saved too, unless little would be lost if the final validation failed.
+                due = unsaved >= min(60 * self.operation.checkpoint_minutes, 30 if last else math.inf)
+                stop, due = self._agree(signals, due)
                 validating = self.step % task.validate_every == 0 and not last
                 if self.step % log_every == 0 or last or stop or due or validating:
                     bar.set_postfix(loss=f"{self._log_losses():.4g}", refresh=False)
                 if validating:
                     self._validate()
                     task.model.train()
-                if stop or due or (last and time.monotonic() - saved > 30):
+                if stop or due:
                     self._save()
                     saved = time.monotonic()
                 if stop:
@@ -207,7 +209,7 @@ class Trainer:
         stop = max(signals, default=0)
         if self.accelerator.num_processes == 1:
             return stop, due
-        if self.step % LOG_EVERY and self.device.type == "cuda":
+        if self.step % LOG_EVERY and self.step < self.plan.steps and self.device.type == "cuda":
             return 0, False
         votes = self.accelerator.gather(torch.tensor([[stop, due]], device=self.device)).amax(0).tolist()
         return votes[0], bool(votes[1])
@@ -219,7 +221,7 @@ class Trainer:
         if not math.isfinite(means["loss"]):
             raise GkdError(
                 f"The loss is not finite at step {self.step}. Try --precision bf16 or fp32, "
-                "or a lower --lr. The last checkpoint is untouched."
+                "or a lower --lr with a new --out. The last checkpoint is untouched."
             )
         elapsed = time.monotonic() - self.logged
         self.seconds += elapsed

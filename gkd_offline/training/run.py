@@ -92,7 +92,8 @@ class Run:
         if stored.get("failed"):
             if not self.checkpoint.exists() and stored["kind"] == self.record["kind"]:
                 return
-            stored["inputs"].update({key: value for key, value in self.record["inputs"].items() if key in _MENDABLE})
+            if all(stored["settings"].get(key) == self.record["settings"].get(key) for key in _MENDABLE):
+                stored["inputs"].update({k: value for k, value in self.record["inputs"].items() if k in _MENDABLE})
         refuse_conflicts(self.folder, _identity(stored), _identity(self.record))
         self.record["result"] = stored["result"]
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gkd_offline as gkd
-from gkd_offline.cache.codecs import Axes, Compact, Fp16, Int8, relative_error, stack
-from tests.helpers import real_weights, shared
+from gkd_offline.cache.codecs import Axes, Compact, Fp16, Int8, stack
+from tests.helpers import real_weights, relative_error, shared
 
 
 def round_trip(codec, tokens):

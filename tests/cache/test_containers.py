@@ -23,8 +23,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import gkd_offline as gkd
-from gkd_offline.cache.codecs import relative_error
-from tests.helpers import cli, same_records, snapshot, start
+from tests.helpers import cli, relative_error, same_records, snapshot, start
 
 FORMATS = ["zarr", "webdataset", "hdf5"]
 pytestmark = pytest.mark.parametrize("container", FORMATS)

@@ -152,3 +152,18 @@ def test_the_real_samples(tmp_path):
     ]
     assert set(ids) == {*STREET.names, None}
     assert len(names(shared("data/camvid"))) == 305
+
+
+def test_held_out_images_and_ground_truth_stay_out_of_a_cache(tmp_path):
+    for folder in ("images", "ground_truth", "val_images", "val_masks"):
+        save_image(tmp_path / folder / "a.png", noise())
+    assert names(tmp_path) == ["images/a.png"]
+
+
+@pytest.mark.parametrize(("folders", "trained"), [(["bus", "car", "train"], 3), (["train", "val", "test"], 1)])
+def test_a_train_folder_is_a_split_only_among_splits_and_check_reads_all(tmp_path, folders, trained):
+    for folder in folders:
+        save_image(tmp_path / f"images/{folder}/a.png", noise(size=SIZE))
+        save_image(tmp_path / f"labels/{folder}/a.png", halves(0, 1))
+    (tmp_path / "classes.txt").write_text("a\nb")
+    assert (len(opened(tmp_path)[0].pairs), gkd.check_data(tmp_path)["pairs"]) == (trained, 3)

@@ -39,7 +39,7 @@ def test_pictures_read_as_what_they_show(tmp_path, name, mode, kind):
     assert image.getpixel((4, 3)) == pytest.approx((127,) * 3 if mode == "L" else (204, 102, 51), abs=3)
 
 
-@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "rgb.png"])
+@pytest.mark.parametrize("name", ["grey.png", "grey.pgm", "grey.tif", "rgb.png"])
 def test_16_bit_images_are_scaled(tmp_path, name):
     values = np.full((5, 5, 3), 100 * 257, np.uint16)
     if name == "rgb.png":
@@ -131,6 +131,10 @@ def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
         ("\ufeffcafé  \r\n\r\n traffic light\t\r\n\r\n", False),
         ("cafe\u0301\rtraffic light\r", False),
         ("__ignore__\n# mine\ncafé\ntraffic light", False),
+        ("name\ncafé\ntraffic light", False),
+        ("id name\n0 café\n1 traffic light", False),
+        ("pixel_value,category\n1,traffic light\n0,café", False),
+        ("class,name\n1,traffic light\n0,café", False),
         ("1: traffic light\n0: café", False),
         ("name,id\ncafé,0\ntraffic light,1", False),
         ("1 2 3\t\tcafé\n255 0 16 traffic light", True),
@@ -154,6 +158,8 @@ def test_class_files(tmp_path, text, coloured):
     ("data", "message"),
     [
         (b"a\na", "twice"),
+        (b"Mine\n0 a\n1 b", "has no index"),
+        (b"value,class\n1,a\n2,b", "numbered 0 to 1"),
         (b"a,1.0,2.0,3.0\nb,0.0,0.0,0.0", "whole numbers"),
         (b"a", "lists 1 classes"),
         (b"1 a\n2 b", "numbered 0 to 1"),

@@ -7,13 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gkd_offline as gkd
-from gkd_offline.cache.codecs import relative_error
 from gkd_offline.models import attention
 from gkd_offline.models.encoder import load_encoder
 from gkd_offline.models.teacher import Teacher
 from gkd_offline.models.weights import ALIASES
 from gkd_offline.settings.cache import ViewSpec
-from tests.helpers import real_weights, save_model, shared
+from tests.helpers import real_weights, relative_error, save_model, shared
 
 CPU = torch.device("cpu")
 

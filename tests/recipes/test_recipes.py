@@ -63,6 +63,19 @@ def test_a_grid_shares_its_cache_and_reruns_only_what_changed(tmp_path, grid):
     assert ran("encoder.seed=0")[:3] == ["build", "distill", "distill"]
 
 
+def test_a_build_keeps_its_shards_when_an_image_is_mended(tmp_path, grid):
+    options = {"out": tmp_path / "out", "set": ["cache.shard_records=2", "encoder.seed=0"]}
+    whole = (image := tmp_path / "data/images/00011.jpg").read_bytes()
+    image.write_bytes(b"")
+    with pytest.raises(gkd.GkdError, match="will resume"):
+        gkd.run_recipe(grid, **options)
+    before = snapshot(next(tmp_path.glob("out/stages/build-*/shards")))
+    image.write_bytes(whole)
+    gkd.run_recipe(grid, **options)
+    (shards,) = tmp_path.glob("out/stages/build-*/shards")
+    assert before and before.items() < snapshot(shards).items()
+
+
 def test_a_dry_run_estimates_and_writes_nothing(tmp_path, grid):
     stages = cli_json("gkd", "run", grid, "--dry-run", "--out", tmp_path / "out", "--set", "distill.steps=9000")[
         "stages"
@@ -82,8 +95,9 @@ def test_a_dry_run_estimates_and_writes_nothing(tmp_path, grid):
         ("encoder: $encoder", "encoder: $encoder.qsdd", "Did you mean 'qsd'"),
         ("run: eval", "run: evall", "Did you mean 'eval'"),
         ("steps: 2\n", "steps: 2\n    steps: 3\n", "given twice"),
+        ("encoder: $encoder", "encoder: $cache", "a build stage"),
         ("crop: 32", "crop: wide", "stage model: --crop wide"),
-        ("cache: $cache", "cache: $model", "need each other"),
+        ("cache: $cache", "init: $model", "need each other"),
     ],
 )
 def test_mistakes_are_told_before_anything_runs(tmp_path, grid, old, new, message):

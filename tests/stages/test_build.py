@@ -12,9 +12,8 @@ from PIL import Image
 
 import gkd_offline as gkd
 from gkd_offline.cache import containers, sizes
-from gkd_offline.cache.codecs import relative_error
 from gkd_offline.settings.cache import BuildSettings, named_specs
-from tests.helpers import cli_json, noise, same_records, save_image, snapshot
+from tests.helpers import cli_json, noise, relative_error, same_records, save_image, snapshot
 
 
 @pytest.fixture

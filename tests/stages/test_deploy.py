@@ -165,3 +165,15 @@ def test_labelme_goes_from_folder_to_onnx(tmp_path, student):
         cli_json("gkd-segment", "export", "--model", tmp_path / "run", "--out", tmp_path / "voc.onnx")["agreement"]
         >= 0.999
     )
+
+
+def test_outputs_never_replace_other_files(tmp_path, model, dusk):
+    lines = {
+        "a.json": ["gkd-segment", "eval", "--model", model(), "--data", dusk],
+        "a.html": ["gkd", "report", model()],
+        "a.onnx": ["gkd-segment", "export", "--model", model()],
+    }
+    for name, line in lines.items():
+        (tmp_path / name).write_text("mine")
+        assert (cli(*line, "--out", tmp_path / name).exit_code, (tmp_path / name).read_text()) == (1, "mine")
+    assert cli_json(*lines["a.onnx"], "--out", tmp_path / "a.onnx", "--overwrite")["bytes"] > 1000

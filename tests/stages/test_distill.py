@@ -8,15 +8,11 @@ import torch
 import gkd_offline as gkd
 from gkd_offline.settings.training import DistillSettings
 from gkd_offline.stages.distill import distill_plan
-from tests.helpers import metrics, same_weights, snapshot, weights
+from tests.helpers import losses, metrics, same_weights, snapshot, weights
 
 
 def distance(first, second):
     return max(float((first[key] - second[key]).abs().max()) for key in first)
-
-
-def losses(run):
-    return [line["loss"] for line in metrics(run) if "loss" in line]
 
 
 def test_needs_neither_the_images_nor_the_teacher_and_learns(tmp_path, build, distill, teacher, scenes):

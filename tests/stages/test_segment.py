@@ -4,11 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import gkd_offline as gkd
 from gkd_offline.settings.training import SegmentSettings
 from gkd_offline.stages.segment import select_data
 from tests.helpers import metrics, noise, same_weights, save_image, snapshot, weights
+from tests.layouts import SIZE, halves
 
 
 @pytest.mark.parametrize("head", ["linear", "mask2former-lite", "mask2former"])
@@ -64,8 +66,6 @@ def test_each_option_changes_the_model(tmp_path, segment, teacher):
 
 
 def test_upsampled_masks_change_only_the_scores(tmp_path, segment):
-    import torch
-
     runs = [
         segment(tmp_path / str(on), head="mask2former-lite", upsample_masks=on, val_fraction=0) for on in (False, True)
     ]
@@ -117,3 +117,20 @@ def test_repeating_does_nothing_and_other_data_is_a_conflict(tmp_path, segment, 
     with pytest.raises(gkd.GkdError, match="content of --data"):
         segment(run, data=dusk)
     assert snapshot(run) == before
+
+
+def test_what_255_means_in_training_holds_for_every_split(tmp_path, segment):
+    for name, mask in {"train/a": halves(0, 1), "train/b": halves(0, 255), "val/a": halves(0, 255)}.items():
+        save_image(tmp_path / f"data/images/{name}.png", noise(size=SIZE))
+        save_image(tmp_path / f"data/labels/{name}.png", mask)
+    (tmp_path / "data/classes.txt").write_text("ground\nthing")
+    run = segment(tmp_path / "run", data=tmp_path / "data")
+    domain = gkd.evaluate(model=run, data=tmp_path / "data")["domains"]["data"]
+    assert (domain["ignore_label"], domain["source"], domain["miou"]) == (255, True, metrics(run)[-1]["val_miou"])
+
+
+def test_unlabelled_validation_images_cost_no_run(tmp_path, segment, dusk):
+    val = shutil.copytree(dusk, tmp_path / "val")
+    for mask in (val / "labels").iterdir():
+        save_image(mask, np.full((50, 70), 255, np.uint8))
+    assert "val_miou" not in metrics(segment(tmp_path / "run", val=val))[-1]

@@ -7,13 +7,9 @@ import torch
 
 import gkd_offline as gkd
 from gkd_offline.training import loop
-from tests.helpers import metrics, same_records
+from tests.helpers import losses, same_records
 
 pytestmark = pytest.mark.gpu
-
-
-def losses(run):
-    return [line["loss"] for line in metrics(run) if "loss" in line]
 
 
 @pytest.mark.parametrize("codec", ["int8", "compact"])

@@ -16,7 +16,7 @@ from gkd_offline.training.gradients import in_turn, side_by_side
 from gkd_offline.training.memory import kept_bytes
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.sampler import Sampler
-from tests.helpers import metrics, same_records, same_weights, start, two_processes, weights
+from tests.helpers import losses, metrics, same_records, same_weights, start, two_processes, weights
 
 
 def wait_for_step(process, run, step):
@@ -151,6 +151,8 @@ def test_a_run_goes_on_once_a_truncated_image_is_mended(tmp_path, segment, scene
     image.write_bytes(whole[:900])
     with pytest.raises(gkd.GkdError, match=r"00005\.jpg"):
         segment(tmp_path / "run", data=data, steps=8, val_fraction=0)
+    with pytest.raises(gkd.GkdError, match="content of --data"):
+        segment(tmp_path / "run", data=scenes, steps=8, val_fraction=0)
     image.write_bytes(whole)
     assert (segment(tmp_path / "run", data=data, steps=8, val_fraction=0) / "model.json").exists()
 
@@ -188,19 +190,19 @@ def test_the_memory_probe_counts_activations_and_not_weights():
     assert kept_bytes(model, torch.zeros(7, 100)) == 7 * (100 + 300) * 4
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "differs"])
+@pytest.mark.parametrize("fault", [None, "raises", "raises later", "differs"])
 def test_compiling_is_kept_only_if_it_works(tmp_path, distill, encoder, monkeypatch, fault):
     compile_, calls = torch.compile, []
 
     def backend(graph, inputs):
         calls.append(graph)
-        if fault == "raises":
+        if fault == "raises" or (fault == "raises later" and len(calls) > 1):
             raise RuntimeError("no compiler")
-        return (lambda *arguments: [-output for output in graph(*arguments)]) if fault else graph.forward
+        return (lambda *arguments: [-output for output in graph(*arguments)]) if fault == "differs" else graph.forward
 
     torch.compiler.reset()
     monkeypatch.setattr(compiling.torch, "compile", lambda function: compile_(function, backend=backend))
     monkeypatch.setattr(compiling, "TOLERANCE", 1e-9)
     run = distill(tmp_path / "run", compile=True)
-    assert calls
-    assert [m.get("loss") for m in metrics(run)] == pytest.approx([m.get("loss") for m in metrics(encoder)], rel=1e-4)
+    assert len(calls) > (fault == "raises later")
+    assert losses(run) == pytest.approx(losses(encoder), rel=1e-4)

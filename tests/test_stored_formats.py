@@ -1,0 +1,49 @@
+"""What a release stored must open, whole, in every later one. Add a folder for a new format; never edit an old one.
+
+Each folder has a cache in every container, a distillation that was interrupted after 2 of its 4 steps, and a
+model, with the values that the release itself read from them.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gkd_offline as gkd
+from gkd_offline.files import digest_of
+from gkd_offline.models.mask2former.head import Mask2Former
+from gkd_offline.models.mask2former.parts import SIZES
+from tests.helpers import metrics
+
+STORED = Path(__file__).parent / "stored/format-1"
+EXPECTED = load_file(STORED / "expected.safetensors")
+
+
+@pytest.mark.parametrize("name", ["zarr-int8", "hdf5-fp16", "webdataset-compact"])
+def test_caches(name):
+    assert gkd.verify_cache(STORED / name)["ok"]
+    records = list(gkd.open_cache(STORED / name))
+    for key in ("pixels", "cls", "patches", "masks", "masked_patches"):
+        torch.testing.assert_close(torch.stack([record[key] for record in records]), EXPECTED[f"{name}.{key}"])
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    run = shutil.copytree(STORED / "interrupted", tmp_path / "run")
+    gkd.distill(cache=STORED / "zarr-int8", student=STORED / "model", steps=4, batch_size=2, precision="fp32", out=run)
+    assert [line["loss"] for line in metrics(run)] == pytest.approx(EXPECTED["losses"].tolist(), rel=1e-3)
+
+
+def test_a_model():
+    scores = gkd.load_model(STORED / "model").model.cpu()(EXPECTED["zarr-int8.pixels"])
+    torch.testing.assert_close(scores, EXPECTED["scores"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("head", "layout"), [("mask2former", "49f8291e08f4fde7"), ("mask2former-lite", "d0fd49db0d0caf0f")]
+)
+def test_mask2former_keeps_the_names_and_shapes_of_its_weights(head, layout):
+    """These heads are too large to keep here."""
+    state = Mask2Former(SIZES[head], [16] * 4, 2, 3).state_dict()
+    assert digest_of(sorted((name, tuple(value.shape)) for name, value in state.items())) == layout
