@@ -105,10 +105,7 @@ def bare_teacher(size: int, patch: int, batch: int, steps: int) -> float:
 def transformers_training(labels_folder: str, classes: int, batch: int, steps: int) -> float:
     from benchmarks.reference import TransformersHead
 
-    encoder, head = (
-        _vit(STUDENT, 512, 16).eval().requires_grad_(False),
-        TransformersHead(384, classes).to(DEVICE),
-    )
+    encoder, head = (_vit(STUDENT, 512, 16).eval().requires_grad_(False), TransformersHead(384, classes).to(DEVICE))
     files = sorted(Path(labels_folder).iterdir())[:batch]
     labels = torch.from_numpy(np.stack([np.asarray(Image.open(file))[:512, 256:768] for file in files])).to(DEVICE)
     images = torch.randn(batch, 3, 512, 512, device=DEVICE)

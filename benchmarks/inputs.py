@@ -13,9 +13,7 @@ def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def prepare(
-    folder: Path,
-    models: dict[str, tuple[str, dict[str, Any]]],
-    scenes: dict[str, tuple[int, tuple[int, int]]],
+    folder: Path, models: dict[str, tuple[str, dict[str, Any]]], scenes: dict[str, tuple[int, tuple[int, int]]]
 ) -> str:
     """Write the models and the scenes. Returns the device's name."""
     import timm

@@ -12,20 +12,7 @@ IMAGES = 100
 def _lines(folder: Path, scale: int) -> dict[str, list[Any]]:
     scenes, out, tiny = folder / f"scenes-{scale}", folder / f"out-{scale}", folder / "tiny"
     cache, run, model = out / "cache", out / "run", out / "model"
-    build = [
-        "--teacher",
-        tiny,
-        "--images",
-        scenes,
-        "--size",
-        128,
-        "--views",
-        4,
-        "--shard-records",
-        128,
-        "--out",
-        cache,
-    ]
+    build = ["--teacher", tiny, "--images", scenes, "--size", 128, "--views", 4, "--shard-records", 128, "--out", cache]
     out.mkdir()
     grid = ", ".join(str(size) for size in range(32, 32 + 3 * scale))
     small = folder / "few"

@@ -38,8 +38,7 @@ class Speed:
         rates = [f"{m.rate:.3g}" if m.rate < 100 else f"{m.rate:.0f}" for m in (ours, theirs)]
         peaks = [f"{m.peak / 1e9:.1f} GB" for m in (ours, theirs)]
         print(
-            "| " + " | ".join([work, *rates, f"{ours.rate / theirs.rate:.2f}x", *peaks, start, note]) + " |",
-            flush=True,
+            "| " + " | ".join([work, *rates, f"{ours.rate / theirs.rate:.2f}x", *peaks, start, note]) + " |", flush=True
         )
 
     def _build(self, name: str, size: int, patch: int, *options: str) -> Measurement:
@@ -68,12 +67,7 @@ class Speed:
         for codec, container in (("int8", "zarr"), ("fp16", "hdf5"), ("compact", "webdataset")):
             ours = self._build(f"{codec}-512", 512, 16, "--codec", codec, "--format", container)
             share = ours.rate * vit_gflop(768, 1025) / self.peak
-            self.row(
-                f"build, {codec} in {container}, against a bare forward pass",
-                ours,
-                bare,
-                f"{share:.0%} of peak",
-            )
+            self.row(f"build, {codec} in {container}, against a bare forward pass", ours, bare, f"{share:.0%} of peak")
 
     def reads(self) -> None:
         cache, tars = self._cache(512, 16), self.folder / "tars"
@@ -112,10 +106,7 @@ class Speed:
         ours, wait = self._train("model", ["gkd-segment", "train"], 4, 3 * steps, *options)
         theirs = baseline("transformers_training", str(self.scenes / "labels"), CLASSES, 4, steps)
         self.row("train Mask2Former, against transformers", ours, theirs, f"waits {wait:.1%} for data")
-        theirs, model = (
-            baseline("transformers_inference", CLASSES, 2 * steps),
-            ["--model", self.folder / "model"],
-        )
+        theirs, model = (baseline("transformers_inference", CLASSES, 2 * steps), ["--model", self.folder / "model"])
         self.row(
             "eval 1024 x 512, against transformers",
             command("gkd-segment", "eval", *model, "--data", self.scenes),

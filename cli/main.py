@@ -27,13 +27,7 @@ def _show_stages(result: Result) -> None:
         domains = stage.get("result", {}).get("domains", {})
         scores = ", ".join(f"{name} {domain['miou']:.1f}" for name, domain in domains.items())
         rows.append(
-            [
-                stage["label"],
-                stage["status"],
-                human_bytes(stage["bytes"]),
-                human_time(stage["seconds"]),
-                scores,
-            ]
+            [stage["label"], stage["status"], human_bytes(stage["bytes"]), human_time(stage["seconds"]), scores]
         )
     show_table(rows)
     for key in ("note", "report"):

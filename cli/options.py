@@ -79,10 +79,7 @@ def make_command(
     owners = [vars(owner).get("__annotations__", {}) for owner in settings.__mro__]
     fields = sorted(
         settings.model_fields.items(),
-        key=lambda item: (
-            not item[1].is_required(),
-            next((i for i, own in enumerate(owners) if item[0] in own), 0),
-        ),
+        key=lambda item: (not item[1].is_required(), next((i for i, own in enumerate(owners) if item[0] in own), 0)),
     )
     parameters = [_parameter(key, field, key == positional) for key, field in fields]
     parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON document."))

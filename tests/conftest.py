@@ -67,15 +67,7 @@ def distill(cache, student):
     def distill(out, **options):
         source = {} if "teacher" in options else {"cache": cache}
         gkd.distill(
-            **{
-                **source,
-                "student": student,
-                "steps": 4,
-                "batch_size": 4,
-                "precision": "fp32",
-                "out": out,
-                **options,
-            }
+            **{**source, "student": student, "steps": 4, "batch_size": 4, "precision": "fp32", "out": out, **options}
         )
         return out
 
@@ -90,14 +82,7 @@ def encoder(home, distill):
 @pytest.fixture(scope="session")
 def segment(encoder, scenes):
     def segment(out, **options):
-        defaults = {
-            "encoder": encoder,
-            "data": scenes,
-            "head": "linear",
-            "crop": 32,
-            "steps": 3,
-            "batch_size": 2,
-        }
+        defaults = {"encoder": encoder, "data": scenes, "head": "linear", "crop": 32, "steps": 3, "batch_size": 2}
         gkd.train_segmenter(**{**defaults, "out": out, **options})
         return out
 

@@ -19,12 +19,7 @@ from safetensors.torch import load_file
 import gkd_offline as gkd
 
 ROOT = Path(__file__).parents[1]
-PROGRAMS = {
-    "gkd": main.main,
-    "gkd-cache": cache.main,
-    "gkd-distill": distill.main,
-    "gkd-segment": segment.main,
-}
+PROGRAMS = {"gkd": main.main, "gkd-cache": cache.main, "gkd-distill": distill.main, "gkd-segment": segment.main}
 
 
 def shared(name):
@@ -132,11 +127,7 @@ def two_processes(tmp_path, code):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [*launcher, "--nproc-per-node", "2", script],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=200,
+        [*launcher, "--nproc-per-node", "2", script], env=environment, capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr[-4000:]
 

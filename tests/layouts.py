@@ -44,24 +44,11 @@ def write_layouts(root):
         for split, long in (("train", "training"), ("val", "validation")):
             name = f"{split}/ulm/ulm_00000{n}_000019"
             add(
-                "cityscapes",
-                f"leftImg8bit/{name}_leftImg8bit.png",
-                f"gtFine/{name}_gtFine_labelIds.png",
-                halves(7, 26),
+                "cityscapes", f"leftImg8bit/{name}_leftImg8bit.png", f"gtFine/{name}_gtFine_labelIds.png", halves(7, 26)
             )
             save_image(root / f"cityscapes/gtFine/{name}_gtFine_color.png", noise(size=SIZE))
-            add(
-                "bdd100k",
-                f"images/10k/{split}/a-{n}.jpg",
-                f"labels/sem_seg/masks/{split}/a-{n}.png",
-                halves(0, 13),
-            )
-            add(
-                "mapillary",
-                f"{long}/images/x_{n}.jpg",
-                f"{long}/v1.2/labels/x_{n}.png",
-                palette_mask(halves(1, 2)),
-            )
+            add("bdd100k", f"images/10k/{split}/a-{n}.jpg", f"labels/sem_seg/masks/{split}/a-{n}.png", halves(0, 13))
+            add("mapillary", f"{long}/images/x_{n}.jpg", f"{long}/v1.2/labels/x_{n}.png", palette_mask(halves(1, 2)))
             add("ade20k", f"images/{long}/ADE_{n}.jpg", f"annotations/{long}/ADE_{n}.png", halves(7, 21))
             for condition in ("night", "snow", "fog", "rain"):
                 name = f"{condition}/{split}/GP0/GP0_frame_{n}"

@@ -44,13 +44,7 @@ def test_python_functions_show_their_settings():
 def test_only_the_teacher_and_the_images_are_needed(tmp_path, teacher, student, scenes, monkeypatch):
     monkeypatch.chdir(tmp_path)
     info = cli_json("gkd-cache", "precompute", "--teacher", teacher, "--images", scenes / "images/00000.jpg")
-    assert (info["size"], info["patch"], info["views"], info["codec"], info["format"]) == (
-        512,
-        16,
-        8,
-        "int8",
-        "zarr",
-    )
+    assert (info["size"], info["patch"], info["views"], info["codec"], info["format"]) == (512, 16, 8, "int8", "zarr")
     assert cli_json("gkd-distill", "--cache", "cache-teacher", "--student", student, "--no-warm-start")["steps"] == 5
     assert (tmp_path / "runs/student/encoder/config.json").exists()
 
@@ -73,18 +67,12 @@ def test_only_the_teacher_and_the_images_are_needed(tmp_path, teacher, student, 
         ("gkd-distill --cache {cache} --size 64", "--size is for a live teacher"),
         ("gkd-distill --cache {cache} --steps 1 --epochs 1", "not both"),
         ("gkd-distill --cache {cache} --views 9", "more than the 2"),
-        (
-            "gkd-segment train --encoder {teacher} --data cityscape:{scenes} --out o",
-            "Did you mean 'cityscapes'",
-        ),
+        ("gkd-segment train --encoder {teacher} --data cityscape:{scenes} --out o", "Did you mean 'cityscapes'"),
         (
             "gkd-segment train --encoder {teacher} --data cityscapes:{scenes} --out o",
             "leftImg8bit/train does not exist",
         ),
-        (
-            "gkd-segment train --encoder {teacher} --data {scenes}/images --out o",
-            "needs images/ beside labels/",
-        ),
+        ("gkd-segment train --encoder {teacher} --data {scenes}/images --out o", "needs images/ beside labels/"),
         ("gkd-segment train --encoder {cache} --data {scenes} --out o", "holds no encoder"),
         ("gkd-segment train --encoder e --data d --out o --label-fraction half", "1/16"),
         ("gkd-segment train --encoder e --data d --out o --teacher t", "needs --unfreeze"),

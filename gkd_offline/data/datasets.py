@@ -200,10 +200,6 @@ def files_fingerprint(paths: Iterable[str | Path]) -> str:
 
 def datasets_fingerprint(datasets: Iterable[Dataset]) -> str:
     return digest_of(
-        (
-            data.classes,
-            sorted(data.labels.values.items()),
-            files_fingerprint(p for pair in data.pairs for p in pair),
-        )
+        (data.classes, sorted(data.labels.values.items()), files_fingerprint(p for pair in data.pairs for p in pair))
         for data in datasets
     )

@@ -33,20 +33,11 @@ def make_scene(rng: np.random.Generator, size: tuple[int, int], dusk: bool) -> t
     horizon, centre = rng.uniform(0.4, 0.6), rng.uniform(0.3, 0.7)
     draw("rectangle", [(0, 0), (1, horizon)], "sky")
     draw("rectangle", [(0, horizon), (1, 1)], "grass")
-    draw(
-        "polygon",
-        [(centre - 0.05, horizon), (centre + 0.05, horizon), (centre + 0.5, 1), (centre - 0.5, 1)],
-        "road",
-    )
+    draw("polygon", [(centre - 0.05, horizon), (centre + 0.05, horizon), (centre + 0.5, 1), (centre - 0.5, 1)], "road")
     for y in np.arange(horizon + 0.05, 1, 0.12):
         draw("rectangle", [(centre - 0.005, y), (centre + 0.005, y + 0.05)], "road", (235, 235, 235))
     for x, span, top in rng.uniform((-0.1, 0.15, 0.05), (0.9, 0.3, 0.25), (rng.integers(1, 4), 3)):
-        draw(
-            "rectangle",
-            [(x, top), (x + span, horizon)],
-            "building",
-            rng.uniform(90, 210) + rng.normal(0, 20, 3),
-        )
+        draw("rectangle", [(x, top), (x + span, horizon)], "building", rng.uniform(90, 210) + rng.normal(0, 20, 3))
         for left in np.arange(x + 0.02, x + span - 0.03, 0.05):
             for y in np.arange(top + 0.03, horizon - 0.05, 0.08):
                 draw("rectangle", [(left, y), (left + 0.025, y + 0.04)], "building", (40, 50, 70))

@@ -53,11 +53,7 @@ def make_view(source: Source, view: int, spec: ViewSpec) -> bytes:
             _erase(image, rng)
     encoded = io.BytesIO()
     image.info.clear()  # The source's comments and profiles do not belong in a cache.
-    image.save(
-        encoded,
-        spec.pixels,
-        **({"quality": JPEG_QUALITY} if spec.pixels == "jpeg" else {"compress_level": 3}),
-    )
+    image.save(encoded, spec.pixels, **({"quality": JPEG_QUALITY} if spec.pixels == "jpeg" else {"compress_level": 3}))
     return encoded.getvalue()
 
 
@@ -100,11 +96,7 @@ def _erase(image: Image.Image, rng: np.random.Generator) -> None:
 def _rand_augment(size: int) -> Any:
     from timm.data.auto_augment import rand_augment_transform
 
-    options = {
-        "translate_const": int(size * 0.45),
-        "img_mean": _GREY,
-        "interpolation": Image.Resampling.BICUBIC,
-    }
+    options = {"translate_const": int(size * 0.45), "img_mean": _GREY, "interpolation": Image.Resampling.BICUBIC}
     return rand_augment_transform("rand-m9-mstd0.5-inc1", options)
 
 

@@ -44,9 +44,4 @@ def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, A
         "flip": settings.flip,
     }
     how["precision"] = pick_precision(settings.precision, predictor.device)
-    return {
-        **scores,
-        "images": len(data.pairs),
-        "data": str(data.ref),
-        "protocol": {**asdict(protocol), **how},
-    }
+    return {**scores, "images": len(data.pairs), "data": str(data.ref), "protocol": {**asdict(protocol), **how}}

@@ -69,10 +69,7 @@ class Mosaic:
         for _, number, top in sorted(rows):
             layer = self._layers[number]
             for left in layer.lefts:
-                yield (
-                    Window(number, top, left),
-                    layer.pixels[:, top : top + self.crop, left : left + self.crop],
-                )
+                yield (Window(number, top, left), layer.pixels[:, top : top + self.crop, left : left + self.crop])
 
     def add(self, window: Window, scores: Tensor) -> bool:
         """Add a window's (K, crop, crop) scores. Returns whether the labels are now complete."""

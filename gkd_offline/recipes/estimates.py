@@ -23,7 +23,8 @@ from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.stages.distill import DEFAULT_STUDENT, distill_plan, make_distiller
 from gkd_offline.stages.info import cache_info
 from gkd_offline.stages.plan import plan_cache
-from gkd_offline.stages.segment import make_supervised, segment_plan, select_data
+from gkd_offline.stages.segment import make_supervised, segment_plan
+from gkd_offline.stages.selection import select_data
 from gkd_offline.training.sampler import Draw
 from gkd_offline.training.supervised import CropMaker
 from gkd_offline.training.targets import live_targets
@@ -70,10 +71,7 @@ class _Estimator:
             samples = sum(cache["images"] * (settings.views or cache["views"]) for cache in caches)
             targets = lambda batch: batch["tokens"]  # noqa: E731
         else:
-            spec, images = (
-                ViewSpec(size=settings.size, patch=settings.patch),
-                len(find_images(settings.images)),
-            )
+            spec, images = (ViewSpec(size=settings.size, patch=settings.patch), len(find_images(settings.images)))
             teacher = Teacher(self._stand_in(settings.teacher)[0], spec, self.device, settings.precision)
             width, samples = teacher.width, images * (settings.views or 1)
             targets = partial(live_targets, teacher, settings.mask_target == "masked")

@@ -94,15 +94,7 @@ def expand(recipe: Recipe, store: Path, keys: Keys) -> list[Step]:
                 choices = [item for part in (*(parent.choices for parent in parents), own) for item in part.items()]
                 if _agree(recipe, choices):
                     steps.append(
-                        _step(
-                            recipe,
-                            name,
-                            values,
-                            dict(zip(texts, parents, strict=True)),
-                            dict(choices),
-                            store,
-                            keys,
-                        )
+                        _step(recipe, name, values, dict(zip(texts, parents, strict=True)), dict(choices), store, keys)
                     )
                 if len(steps) > MAX_RUNS:
                     raise GkdError(f"{recipe.name} is over the limit of {MAX_RUNS} runs.")

@@ -163,12 +163,7 @@ def _prepare(request: Request) -> tuple[Manifest, list[int]]:
     if not stored.complete:
         plan = begin(folder, plan, survey.axes if spec.codec == "compact" else None)
     log.info(
-        "%s: %d images x %d views in %s, about %s.",
-        folder,
-        plan.images,
-        spec.views,
-        spec.codec,
-        human_bytes(size),
+        "%s: %d images x %d views in %s, about %s.", folder, plan.images, spec.views, spec.codec, human_bytes(size)
     )
     return plan, missing
 

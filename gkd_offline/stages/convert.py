@@ -53,11 +53,7 @@ def convert_cache(settings: ConvertSettings) -> dict[str, Any]:
 
 
 def _identity(manifest: Manifest) -> dict[str, Any]:
-    others = {
-        "teacher": manifest.teacher.fingerprint,
-        "images": manifest.content,
-        "error": manifest.earlier_error,
-    }
+    others = {"teacher": manifest.teacher.fingerprint, "images": manifest.content, "error": manifest.earlier_error}
     return {**manifest.spec.model_dump(), **others}
 
 

@@ -32,10 +32,7 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     if twice := repeated(data.name for data in datasets):
         raise GkdError(f"Two domains are called {twice[0]}. Name them: --data NAME=DATA.")
     sources = _sources(settings.model)
-    read_with = {
-        "classes": settings.classes and str(settings.classes.absolute()),
-        "ignore_label": ignore_label,
-    }
+    read_with = {"classes": settings.classes and str(settings.classes.absolute()), "ignore_label": ignore_label}
     domains = {
         data.name: {**score(predictor, data), "source": data.domain in sources, **read_with} for data in datasets
     }

@@ -37,10 +37,7 @@ def predict(settings: PredictSettings) -> dict[str, Any]:
     for path in refs:
         read_size(path)  # Refuse an oversized or empty file before any work.
     predictor = open_predictor(settings)
-    how = [
-        model_fingerprint(settings.model),
-        settings.model_dump(include={"scale", "flip", "stride", "precision"}),
-    ]
+    how = [model_fingerprint(settings.model), settings.model_dump(include={"scale", "flip", "stride", "precision"})]
     jobs, outputs = [], []
     for (path, ref), stem in zip(refs.items(), output_stems(list(refs)), strict=True):
         protocol, status = predictor.protocol(ref), path.stat()
@@ -86,10 +83,7 @@ def _write(predictor: Predictor, jobs: list[Job], out: Path) -> None:
         return predictor.prepare(image, job[1]), (image if len(job[2]) > 1 else None, job)
 
     def save(labels: NDArray[np.uint8], image: Image.Image | None, job: Job) -> None:
-        pictures = [
-            Image.fromarray(labels),
-            *([overlay(image, labels, predictor.class_list)] if image else []),
-        ]
+        pictures = [Image.fromarray(labels), *([overlay(image, labels, predictor.class_list)] if image else [])]
         for name, picture, kind in zip(job[2], pictures, ("PNG", "JPEG"), strict=False):
             with atomic(out / name) as temporary:
                 picture.save(temporary, kind, quality=90)

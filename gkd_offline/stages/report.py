@@ -127,8 +127,5 @@ def _add_model(galleries: dict[str, Any], label: str, model: Path, domains: dict
             )
             image.thumbnail(THUMBNAIL)
             if not row:
-                row += [
-                    (pair.image.name, _embedded(image)),
-                    ("labels", _embedded(overlay(image, labels, classes))),
-                ]
+                row += [(pair.image.name, _embedded(image)), ("labels", _embedded(overlay(image, labels, classes)))]
             row.append((label, _embedded(overlay(image, predictor.segment(prepared), classes))))

@@ -3,12 +3,10 @@
 import importlib.util
 import logging
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +25,11 @@ from gkd_offline.settings.training import Operation
 from gkd_offline.training.checkpoint import load_state, save_state
 from gkd_offline.training.gradients import LANES, Accumulate, in_turn, side_by_side
 from gkd_offline.training.memory import activation_budget, kept_bytes
+from gkd_offline.training.meter import Meter
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.run import Run
 from gkd_offline.training.sampler import Draw, Sampler
+from gkd_offline.training.signals import deferred_signals
 
 log = logging.getLogger(__name__)
 LOG_EVERY = 10
@@ -52,7 +52,7 @@ class Task:
     validate_every: int
     begin: Callable[[], dict[str, float]]
     """Runs before the first step, and not when resuming."""
-    lr_scales: Mapping[str, float] = field(default_factory=dict)
+    lr_scales: Mapping[str, float]
     parallel: bool = False
     """Whether two micro-batches may pass through the model at once: it draws nothing and changes no buffer."""
 
@@ -66,13 +66,7 @@ def training_accelerator(operation: Operation, folder: Path) -> Accelerator:
 
 class Trainer:
     def __init__(self, task: Task, plan: Plan, operation: Operation, run: Run, accelerator: Accelerator) -> None:
-        self.task, self.plan, self.operation, self.run, self.accelerator = (
-            task,
-            plan,
-            operation,
-            run,
-            accelerator,
-        )
+        self.task, self.plan, self.operation, self.run, self.accelerator = (task, plan, operation, run, accelerator)
         self.device = local_device(accelerator)
         self.precision = pick_precision(operation.precision, self.device)
         if plan.batch_size < accelerator.num_processes:
@@ -86,8 +80,7 @@ class Trainer:
         divides = torch.get_num_threads() % LANES == 0 and plan.batch_size >= 2 * LANES
         self.lanes = LANES if task.parallel and alone_on_cpu and divides else 1
         self.step, self.seconds = 0, 0.0
-        self.losses: list[dict[str, Tensor]] = []
-        self.unlogged, self.waited, self.logged = 0, 0.0, time.monotonic()
+        self.meter = Meter()
 
     def fit(self) -> dict[str, float]:
         """Train to the end, from the checkpoint if there is one. Returns the last validation's metrics."""
@@ -121,14 +114,14 @@ class Trainer:
         batches = load(task.make_batch, self.sampler.stream(range(self.step, plan.steps), most), workers, self.device)
         bar = progress(self.run.record["kind"], plan.steps, "step", self.step, self.accelerator.is_main_process)
         log_every = max(1, min(LOG_EVERY, plan.steps // 20), plan.steps // MAX_LOGGED_POINTS)
-        saved = self.logged = time.monotonic()
-        with closing(batches), bar, _deferred_signals() as signals, self._accumulation() as accumulate:
+        saved = time.monotonic()
+        self.meter.restart()
+        with closing(batches), bar, deferred_signals() as signals, self._accumulation() as accumulate:
             while self.step < plan.steps:
                 try:
                     self._step(accumulate, batches, len(self.sampler.micro_batches(self.step, most)))
                 except GkdError:  # A file could not be read. The steps so far are sound.
-                    finite = all(losses["loss"].isfinite() for losses in self.losses)
-                    if self.step and finite and self.accelerator.num_processes == 1:
+                    if self.step and self.meter.is_finite() and self.accelerator.num_processes == 1:
                         self._save()
                     raise
                 bar.update()
@@ -156,19 +149,12 @@ class Trainer:
             share = len(batch["pixels"]) * self.accelerator.num_processes / self.plan.batch_size
             with autocast(self.device, self.precision):
                 losses = model(batch)
-            self.losses.append({name: value.detach() * share for name, value in losses.items()})
+            self.meter.add(len(batch["pixels"]), losses)
             return self.scaler.scale(losses["loss"] * share)
 
         if self.lanes > 1:
             return side_by_side(forward, model)
         return nullcontext(in_turn(forward, lambda: self.accelerator.no_sync(model)))
-
-    def _timed(self, batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        started = time.monotonic()
-        for batch in batches:
-            self.waited += time.monotonic() - started
-            yield batch
-            started = time.monotonic()
 
     def _step(self, accumulate: Accumulate, batches: Iterator[dict[str, Any]], parts: int) -> None:
         """One optimiser step. Nothing here waits for the device."""
@@ -179,14 +165,13 @@ class Trainer:
             else torch.default_generator
         )
         generator.manual_seed(int(seed.generate_state(1)[0]))
-        accumulate(self._timed(batches), parts)
+        accumulate(self.meter.timed(batches), parts)
         for group in self.optimiser.param_groups:
             group["lr"] = self.plan.rate(self.step) * group["lr_scale"]
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
         self.step += 1
-        self.unlogged += 1
 
     def _adapt_to_device(self) -> int:
         """Choose the micro-batch, and compile if that is wanted."""
@@ -215,22 +200,20 @@ class Trainer:
         return votes[0], bool(votes[1])
 
     def _log_losses(self) -> float:
-        names = list(self.losses[0])
-        totals = torch.stack([torch.stack([losses[name] for losses in self.losses]).double().sum() for name in names])
-        means = dict(zip(names, (self.accelerator.reduce(totals, "mean") / self.unlogged).tolist(), strict=True))
+        # The scaler skips the fp16 steps that overflow, so a few of them are no reason to stop.
+        sums = self.meter.sums(drop_overflows=self.scaler.is_enabled())
+        totals = self.accelerator.reduce(torch.stack(list(sums.values())), "sum")
+        means = dict(zip(list(sums)[:-1], (totals[:-1] / totals[-1]).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise GkdError(
                 f"The loss is not finite at step {self.step}. Try --precision bf16 or fp32, "
                 "or a lower --lr with a new --out. The last checkpoint is untouched."
             )
-        elapsed = time.monotonic() - self.logged
+        elapsed, waiting = self.meter.times()
         self.seconds += elapsed
-        speed = {
-            "images_per_second": self.unlogged * self.plan.batch_size / elapsed,
-            "data_wait": self.waited / elapsed,
-        }
-        self._log({**means, "lr": self.plan.rate(self.step - 1), "seconds": self.seconds, **speed})
-        self.losses, self.unlogged, self.waited, self.logged = [], 0, 0.0, time.monotonic()
+        speed = {"seconds": self.seconds, "images_per_second": float(totals[-1]) / elapsed, "data_wait": waiting}
+        self._log({**means, "lr": self.plan.rate(self.step - 1), **speed})
+        self.meter.restart()
         return means["loss"]
 
     def _validate(self) -> dict[str, float]:
@@ -239,7 +222,7 @@ class Trainer:
             self.task.model.eval()
             self._log(metrics := self.task.validate(self.step))
         self.accelerator.wait_for_everyone()
-        self.logged = time.monotonic()
+        self.meter.restart()
         return metrics
 
     def _log(self, values: dict[str, float]) -> None:
@@ -264,16 +247,3 @@ class Trainer:
         finally:
             for tracker in self.accelerator.trackers:
                 tracker.finish()
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM instead of dying, so that the step can end and be saved."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -38,25 +38,13 @@ class Run:
 
     @classmethod
     def describe(
-        cls,
-        folder: Path,
-        kind: str,
-        settings: dict[str, Any],
-        plan: Plan,
-        inputs: dict[str, Any],
-        **facts: Any,
+        cls, folder: Path, kind: str, settings: dict[str, Any], plan: Plan, inputs: dict[str, Any], **facts: Any
     ) -> "Run":
         """`inputs` maps each setting that names files to a hash of them, so that they may move."""
         resolved = {**settings, **asdict(plan)}
         start = Path(settings.get("encoder") or settings["init"])
         facts["started_from"] = str(start.resolve()) if (start / RUN).is_file() else None
-        record = {
-            "format_version": FORMAT_VERSION,
-            "kind": kind,
-            "settings": resolved,
-            "inputs": inputs,
-            **facts,
-        }
+        record = {"format_version": FORMAT_VERSION, "kind": kind, "settings": resolved, "inputs": inputs, **facts}
         return cls(folder, json.loads(json.dumps({**record, "result": None})))
 
     @property

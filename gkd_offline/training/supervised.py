@@ -58,11 +58,7 @@ class LiveDistillation(nn.Module):
 class Supervised(nn.Module):
     def __init__(self, segmenter: Segmenter, ignored_as_negative: bool, distillation: LiveDistillation | None) -> None:
         super().__init__()
-        self.segmenter, self.ignored_as_negative, self.distillation = (
-            segmenter,
-            ignored_as_negative,
-            distillation,
-        )
+        self.segmenter, self.ignored_as_negative, self.distillation = (segmenter, ignored_as_negative, distillation)
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         pixels = apply_colour(batch["pixels"], batch["colour"])

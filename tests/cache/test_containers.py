@@ -142,9 +142,7 @@ def test_a_build_killed_at_20_random_moments_resumes_to_the_same_records(tmp_pat
             "out": out,
         }
         return start(
-            "gkd-cache",
-            "build",
-            *(part for k, v in options.items() for part in (f"--{k.replace('_', '-')}", v)),
+            "gkd-cache", "build", *(part for k, v in options.items() for part in (f"--{k.replace('_', '-')}", v))
         )
 
     def progress():

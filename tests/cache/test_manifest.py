@@ -17,10 +17,7 @@ from gkd_offline.settings.cache import CacheSpec
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3)), min_size=1, max_size=4), st.integers(1, 7))
 def test_every_slot_has_one_place_however_the_cache_grew(growth, shard_records):
     teacher = TeacherInfo(name="t", fingerprint="f", width=4)
-    manifest, places = (
-        Manifest(spec=CacheSpec(views=1, shard_records=shard_records), teacher=teacher, images=1),
-        {},
-    )
+    manifest, places = (Manifest(spec=CacheSpec(views=1, shard_records=shard_records), teacher=teacher, images=1), {})
     for images, views in growth:
         manifest = manifest.grown(manifest.images + images, manifest.spec.views + views).model_copy(
             update={"complete": True}
@@ -49,10 +46,7 @@ def test_index_rows_round_trip_and_notice_any_flipped_bit(extents, data):
     ("edit", "message"),
     [
         (lambda m: m["shards"][0]["files"].update({"../outside.tar": [1, 1]}), "not a file of shard 0"),
-        (
-            lambda m: m["shards"][0]["files"].update({"shards/000000.zarr/../../../x": [1, 1]}),
-            "not a file of shard 0",
-        ),
+        (lambda m: m["shards"][0]["files"].update({"shards/000000.zarr/../../../x": [1, 1]}), "not a file of shard 0"),
         (lambda m: m["shards"][0]["files"].update({"pipe:echo hello": [1, 1]}), "not a file of shard 0"),
         (lambda m: m["files"].update({"/outside/images.jsonl": [1, 1]}), "not a file of the cache"),
         (lambda m: m["teacher"].update(width=10**9), "16384"),

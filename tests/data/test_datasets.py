@@ -35,10 +35,7 @@ def test_every_kind_in_its_own_layout(layouts, kind):
             "car",
         ]
     wanted = sorted(str(pair.image) for data in train for pair in data.pairs)
-    for source in (
-        text,
-        str(layouts / kind),
-    ):  # A root given as plain images yields its training pictures too.
+    for source in (text, str(layouts / kind)):  # A root given as plain images yields its training pictures too.
         assert sorted(file.path for file in find_images([source])) == wanted
     assert gkd.check_data(text)["ok"]
     assert snapshot(layouts / kind) == before

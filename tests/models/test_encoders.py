@@ -133,10 +133,7 @@ def test_weights_load_strictly_and_run_no_code(tmp_path, student):
         ({**state, "extra": torch.ones(1)}, "extra"),
         ({k: v for k, v in state.items() if k != "norm.bias"}, r"norm\.bias"),
     ]
-    for broken, message in [
-        *cases,
-        ({"model": state, "args": Payload(str(tmp_path / "ran"))}, "more than tensors"),
-    ]:
+    for broken, message in [*cases, ({"model": state, "args": Payload(str(tmp_path / "ran"))}, "more than tensors")]:
         torch.save(broken, tmp_path / "weights.pth")
         with pytest.raises(gkd.GkdError, match=message):
             load_encoder(str(tmp_path / "weights.pth"))

@@ -114,13 +114,7 @@ def data_overrides(name, layouts, **others):
 
 @pytest.mark.parametrize("name", sorted(shipped_recipes().keys() - {"demo"}))
 def test_every_shipped_recipe_runs_to_its_report_at_toy_size(home, layouts, teacher, student, scenes, dusk, name):
-    own = {
-        "images": dusk,
-        "train": scenes,
-        "test": dusk,
-        "camvid": layouts / "camvid",
-        "photos": layouts / "imagenet",
-    }
+    own = {"images": dusk, "train": scenes, "test": dusk, "camvid": layouts / "camvid", "photos": layouts / "imagenet"}
     toy = [
         "build.size=32",
         "build.patch=8",
@@ -149,8 +143,7 @@ def test_every_shipped_recipe_runs_to_its_report_at_toy_size(home, layouts, teac
 
 
 @pytest.mark.parametrize(
-    "name",
-    [f"{source}-{kind}" for source in ("gta5", "acdc", "potsdam") for kind in ("f2l", "f2f")] + ["multi-source"],
+    "name", [f"{source}-{kind}" for source in ("gta5", "acdc", "potsdam") for kind in ("f2l", "f2f")] + ["multi-source"]
 )
 def test_the_paper_recipes_have_the_papers_settings(tmp_path, layouts, name):
     steps = {
@@ -165,13 +158,7 @@ def test_the_paper_recipes_have_the_papers_settings(tmp_path, layouts, name):
         cache, run = steps[key], steps[stages[key][0]]
         assert (cache.size, cache.patch, cache.views * run.epochs, run.batch_size, run.lr) == stages[key][1:]
         assert (cache.teacher, cache.resize, cache.augment) == ("dinov2_vitb14", "bicubic", "paper")
-        assert (run.loss, run.cls_weight, run.feat_weight, run.mask_weight, run.mask_ratio) == (
-            "qsd",
-            1,
-            1,
-            1,
-            0.5,
-        )
+        assert (run.loss, run.cls_weight, run.feat_weight, run.mask_weight, run.mask_ratio) == ("qsd", 1, 1, 1, 0.5)
         assert (run.warm_start, run.warmup_steps, run.weight_decay, run.photometric, run.mask_target) == (
             False,
             0,

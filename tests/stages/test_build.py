@@ -81,11 +81,7 @@ def test_growth_keeps_old_shards_and_equals_a_fresh_build(tmp_path, build):
 def test_conflicts_are_named_and_change_nothing(build, cache, student, change, message):
     before = snapshot(cache)
     with pytest.raises(gkd.GkdError, match=message):
-        build(
-            cache,
-            masked_views=2,
-            **{key: student if value == "student" else value for key, value in change.items()},
-        )
+        build(cache, masked_views=2, **{key: student if value == "student" else value for key, value in change.items()})
     assert snapshot(cache) == before
 
 
@@ -152,11 +148,7 @@ def test_a_disk_budget_picks_codec_and_views(tmp_path, build_options):
     assert gkd.plan_cache(**options, disk_budget="1GB")["codec"] == "int8"
     for _ in range(2):
         info = gkd.build_cache(**options, disk_budget="800kB", out=tmp_path / "cache")
-        assert (info["codec"], 1 < info["views"] < 8, 500_000 < info["bytes"] <= 800_000) == (
-            "compact",
-            True,
-            True,
-        )
+        assert (info["codec"], 1 < info["views"] < 8, 500_000 < info["bytes"] <= 800_000) == ("compact", True, True)
     with pytest.raises(gkd.GkdError, match="too small"):
         gkd.plan_cache(**options, disk_budget="1kB")
 

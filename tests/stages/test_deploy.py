@@ -62,13 +62,7 @@ def test_no_output_replaces_another_or_an_input(tmp_path, model):
     inputs = snapshot(tmp_path / "in")
     assert gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out", overlay=True)["written"] == 5
     for pattern in ("*.png", "*.overlay.jpg"):
-        assert sorted(Image.open(path).height for path in (tmp_path / "out").rglob(pattern)) == [
-            20,
-            21,
-            22,
-            23,
-            24,
-        ]
+        assert sorted(Image.open(path).height for path in (tmp_path / "out").rglob(pattern)) == [20, 21, 22, 23, 24]
     assert gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out")["written"] == 0
     with pytest.raises(gkd.GkdError, match="--overwrite"):
         gkd.predict(model=model(), images=tmp_path / "in", out=tmp_path / "out", flip=True)

@@ -14,6 +14,7 @@ from gkd_offline.models.encoder import load_encoder
 from gkd_offline.training.checkpoint import read_notes
 from gkd_offline.training.gradients import in_turn, side_by_side
 from gkd_offline.training.memory import kept_bytes
+from gkd_offline.training.meter import Meter
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.sampler import Sampler
 from tests.helpers import losses, metrics, same_records, same_weights, start, two_processes, weights
@@ -158,11 +159,7 @@ def test_a_run_goes_on_once_a_truncated_image_is_mended(tmp_path, segment, scene
 
 
 def test_trackers_get_the_metrics(tmp_path, distill, monkeypatch):
-    for name, value in {
-        "WANDB_MODE": "offline",
-        "WANDB_ERROR_REPORTING": "false",
-        "WANDB_SILENT": "true",
-    }.items():
+    for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}.items():
         monkeypatch.setenv(name, value)
     run = distill(tmp_path / "run", tracker=["tensorboard", "wandb"])
     events = EventAccumulator(str(run / "gkd-offline")).Reload().Scalars("loss")
@@ -206,3 +203,11 @@ def test_compiling_is_kept_only_if_it_works(tmp_path, distill, encoder, monkeypa
     run = distill(tmp_path / "run", compile=True)
     assert len(calls) > (fault == "raises later")
     assert losses(run) == pytest.approx(losses(encoder), rel=1e-4)
+
+
+def test_overflowed_micro_batches_are_left_out_of_the_mean_only_when_they_were_skipped():
+    meter = Meter()
+    for images, loss in ((1, 2.0), (3, 4.0), (2, torch.inf)):
+        meter.add(images, {"loss": torch.tensor(loss)})
+    assert meter.sums(drop_overflows=True) == {"loss": 14, "images": 4}
+    assert meter.sums(drop_overflows=False) == {"loss": torch.inf, "images": 6}

@@ -43,11 +43,7 @@ class FeedForward(nn.Module):
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.up, self.down, self.norm = (
-            nn.Linear(width, hidden),
-            nn.Linear(hidden, width),
-            nn.LayerNorm(width),
-        )
+        self.up, self.down, self.norm = (nn.Linear(width, hidden), nn.Linear(hidden, width), nn.LayerNorm(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.norm(tokens + self.down(F.relu(self.up(tokens))))
