@@ -30,7 +30,7 @@ def wait_for_step(process, run, step):
 def test_stopped_and_killed_runs_end_with_the_weights_of_an_unbroken_one(tmp_path, cache, student, scenes, trainer):
     if trainer == "distill":
         line, file = (
-            ["gkd-distill", "--cache", cache, "--student", student, "--micro-batch", 2],
+            ["gkd-distill", "--cache", cache, "--student", student, "--micro-batch", 2, "--batch-size", 32],
             "encoder/model.safetensors",
         )
     else:
@@ -49,7 +49,7 @@ def test_stopped_and_killed_runs_end_with_the_weights_of_an_unbroken_one(tmp_pat
             7,
         ]
         file = "head.safetensors"
-    line += ["--steps", 39, "--batch-size", 6, "--workers", 1]
+    line += ["--steps", 39, "--workers", 1]
     broken = tmp_path / "broken"
     for number, step, code, minutes in (
         (signal.SIGINT, 3, 130, 5),
