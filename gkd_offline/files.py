@@ -117,6 +117,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_json_lines(path: Path) -> list[Any]:
+    """Every whole line of a log, if there is one. A kill may have cut the last line short."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def append_json_line(path: Path, value: Any) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """A JSON document that this package wrote."""
     return parse_versioned(path.read_bytes(), path, version)

@@ -7,13 +7,12 @@ from PIL import Image
 from torch import Tensor
 
 from gkd_offline.data.classes import IGNORE
-from gkd_offline.data.images import Pixels
+from gkd_offline.data.images import MEAN_COLOUR, Pixels
 from gkd_offline.data.kinds import Protocol
 from gkd_offline.runtime import full_precision
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
-_PADDING = (124, 116, 104)
 DOMINANT_SHARE = 0.75
 
 
@@ -51,7 +50,7 @@ def random_crop(
     right, low = min(image.width, (left + size[0]) * across), min(image.height, (top + size[1]) * down)
     cut = np.asarray(image.resize(size, Image.Resampling.BILINEAR, (left * across, top * down, right, low)))
     direction = -1 if rng.random() < 0.5 else 1
-    pixels, target = np.full((crop, crop, 3), _PADDING, np.uint8), np.full((crop, crop), IGNORE, np.uint8)
+    pixels, target = np.full((crop, crop, 3), MEAN_COLOUR, np.uint8), np.full((crop, crop), IGNORE, np.uint8)
     pixels[: size[1], : size[0]] = cut[:, ::direction]
     target[: size[1], : size[0]] = labels[np.ix_(rows, columns[::direction])]
     return pixels, target

@@ -1,6 +1,5 @@
 """Finding image files, and telling a dataset's pictures from its masks and its test splits."""
 
-import json
 import logging
 import os
 import re
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gkd_offline.errors import GkdError, some
+from gkd_offline.files import read_json_lines
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,7 @@ def _having(names: list[str], words: set[str]) -> list[str]:
 
 def read_journal(folder: Path) -> dict[str, str]:
     """The files that `predict` wrote into a folder, each with a stamp of what it was made from."""
-    lines = (folder / JOURNAL).read_text().split("\n")[:-1] if (folder / JOURNAL).exists() else []
-    return dict(map(json.loads, lines))
+    return dict(read_json_lines(folder / JOURNAL))
 
 
 def find_pictures(root: Path, training: bool) -> list[str]:

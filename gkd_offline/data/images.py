@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 from gkd_offline.errors import GkdError
 
 MAX_PIXELS = 150_000_000
+MEAN_COLOUR = (124, 116, 104)
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 _PNG_DEPTH_OFFSET = 24
 

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gkd_offline.data.images import Pixels, UnreadableImage, read_image
+from gkd_offline.data.images import MEAN_COLOUR, Pixels, UnreadableImage, read_image
 from gkd_offline.files import digest
 from gkd_offline.settings.cache import ViewSpec
 
 JPEG_QUALITY = 95
-_GREY, _SPREAD = (124, 116, 104), 57
+_SPREAD = 57
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _erase(image: Image.Image, rng: np.random.Generator) -> None:
     area, aspect = image.width**2 * rng.uniform(0.02, 1 / 3), 0.3 ** rng.uniform(-1, 1)
     width, height = (min(image.width, max(1, round(math.sqrt(area * a)))) for a in (aspect, 1 / aspect))
     noise: Pixels = (
-        (rng.standard_normal((height, width, 3), np.float32) * _SPREAD + _GREY).clip(0, 255).astype(np.uint8)
+        (rng.standard_normal((height, width, 3), np.float32) * _SPREAD + MEAN_COLOUR).clip(0, 255).astype(np.uint8)
     )
     corner = int(rng.integers(image.width - width + 1)), int(rng.integers(image.width - height + 1))
     image.paste(Image.fromarray(noise), corner)
@@ -96,7 +96,7 @@ def _erase(image: Image.Image, rng: np.random.Generator) -> None:
 def _rand_augment(size: int) -> Any:
     from timm.data.auto_augment import rand_augment_transform
 
-    options = {"translate_const": int(size * 0.45), "img_mean": _GREY, "interpolation": Image.Resampling.BICUBIC}
+    options = {"translate_const": int(size * 0.45), "img_mean": MEAN_COLOUR, "interpolation": Image.Resampling.BICUBIC}
     return rand_augment_transform("rand-m9-mstd0.5-inc1", options)
 
 

@@ -1,6 +1,5 @@
 """`gkd-segment predict`: write a mask for each image."""
 
-import json
 import os
 from collections import Counter
 from pathlib import Path
@@ -17,7 +16,7 @@ from gkd_offline.data.kinds import Protocol
 from gkd_offline.errors import GkdError, some
 from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import Predictor, Prepared, open_predictor
-from gkd_offline.files import atomic, digest_of
+from gkd_offline.files import append_json_line, atomic, digest_of
 from gkd_offline.loading import read_ahead
 from gkd_offline.models.segmenter import model_fingerprint
 from gkd_offline.progress import progress
@@ -87,8 +86,7 @@ def _write(predictor: Predictor, jobs: list[Job], out: Path) -> None:
         for name, picture, kind in zip(job[2], pictures, ("PNG", "JPEG"), strict=False):
             with atomic(out / name) as temporary:
                 picture.save(temporary, kind, quality=90)
-                with (out / JOURNAL).open("a") as journal:
-                    journal.write(json.dumps([name, job[3]]) + "\n")
+                append_json_line(out / JOURNAL, [name, job[3]])
 
     results = predictor.stream(read_ahead(read, jobs, predictor.device))
     with progress("predict", len(jobs), "image") as bar:

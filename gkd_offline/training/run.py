@@ -10,7 +10,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from gkd_offline.errors import GkdError, refuse_conflicts
-from gkd_offline.files import claim, read_versioned, remove, write_bytes, write_json
+from gkd_offline.files import append_json_line, claim, read_json_lines, read_versioned, remove, write_bytes, write_json
 from gkd_offline.settings.training import Operation
 from gkd_offline.training.optimiser import Plan
 
@@ -26,9 +26,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Every whole line. A kill may have cut the last one short."""
-    path = folder / METRICS
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return read_json_lines(folder / METRICS)
 
 
 @dataclass
@@ -90,8 +88,7 @@ class Run:
         write_bytes(self.folder / METRICS, "".join(json.dumps(line) + "\n" for line in kept).encode())
 
     def log(self, values: dict[str, Any]) -> None:
-        with (self.folder / METRICS).open("a") as file:
-            file.write(json.dumps(values) + "\n")
+        append_json_line(self.folder / METRICS, values)
 
     def finish(self, result: dict[str, Any]) -> None:
         self.record["result"] = result
