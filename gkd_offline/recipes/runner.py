@@ -7,13 +7,21 @@ from typing import Any
 
 import gkd_offline
 from gkd_offline.cache.manifest import MANIFEST, stored_manifest
-from gkd_offline.files import claim, digest_of, is_first_process, read_versioned, write_bytes, write_json
+from gkd_offline.files import (
+    claim,
+    digest_of,
+    is_first_process,
+    read_versioned,
+    refuse_foreign,
+    write_bytes,
+    write_json,
+)
 from gkd_offline.recipes.graph import Step, expand
 from gkd_offline.recipes.identity import Keys
 from gkd_offline.recipes.recipe import read_recipe
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import CacheSpec
-from gkd_offline.settings.tools import RunSettings
+from gkd_offline.settings.tools import REPORT_SIGNATURE, RunSettings
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -41,6 +49,9 @@ def run_recipe(settings: RunSettings) -> dict[str, Any]:
             "stages": rows,
             "note": "The disk and time of stages to run are estimates, from samples on this device.",
         }
+    summary, report = (settings.out / f"{recipe.name}.{extension}" for extension in ("json", "html"))
+    refuse_foreign(summary, b'"recipe"')
+    refuse_foreign(report, REPORT_SIGNATURE)
     rows = []
     for step in steps:
         if step.key in pending:
@@ -51,7 +62,6 @@ def run_recipe(settings: RunSettings) -> dict[str, Any]:
             rows.append(_reused(step))
     if not is_first_process():
         return {"stages": rows}
-    summary, report = (settings.out / f"{recipe.name}.{extension}" for extension in ("json", "html"))
     stored = [{**row, "status": "done", "folder": f"stages/{step.key}"} for row, step in zip(rows, steps, strict=True)]
     record = {
         "format_version": FORMAT_VERSION,

@@ -8,6 +8,8 @@ from pydantic import Field
 from gkd_offline.settings.base import Compute, Location, Many, Name, Names, Settings
 from gkd_offline.settings.training import Labels, Pairing
 
+REPORT_SIGNATURE = b'name="generator" content="gkd-offline"'
+
 
 class ModelSettings(Settings):
     model: Location

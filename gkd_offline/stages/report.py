@@ -20,7 +20,7 @@ from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import load_model
 from gkd_offline.files import human_bytes, human_time, refuse_foreign, write_bytes
 from gkd_offline.settings.base import command
-from gkd_offline.settings.tools import ReportSettings
+from gkd_offline.settings.tools import REPORT_SIGNATURE, ReportSettings
 from gkd_offline.stages.distill import PICTURES
 from gkd_offline.stages.findings import Findings
 from gkd_offline.training.run import read_metrics, read_run
@@ -41,7 +41,7 @@ def report(settings: ReportSettings) -> dict[str, Any]:
     """Write curves, score tables, feature pictures and predictions into one HTML file."""
     if settings.out.suffix not in (".html", ".htm"):
         raise GkdError(f"--out {settings.out} must end in .html.")
-    refuse_foreign(settings.out, b'name="generator" content="gkd-offline"')
+    refuse_foreign(settings.out, REPORT_SIGNATURE)
     findings = Findings()
     for path in settings.runs:
         findings.add(path)

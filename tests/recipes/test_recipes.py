@@ -76,6 +76,14 @@ def test_a_build_keeps_its_shards_when_an_image_is_mended(tmp_path, grid):
     assert before and before.items() < snapshot(shards).items()
 
 
+@pytest.mark.parametrize("name", ["grid.html", "grid.json"])
+def test_a_file_with_the_recipes_name_is_not_replaced(tmp_path, grid, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(gkd.GkdError, match="already holds something else"):
+        gkd.run_recipe(grid, out=tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_a_dry_run_estimates_and_writes_nothing(tmp_path, grid):
     stages = cli_json("gkd", "run", grid, "--dry-run", "--out", tmp_path / "out", "--set", "distill.steps=9000")[
         "stages"

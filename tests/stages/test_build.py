@@ -199,3 +199,12 @@ def test_tiny_and_thin_images_make_views(tmp_path, build):
     for number, size in enumerate([(1, 1), (3000, 2), (2, 3000)]):
         save_image(tmp_path / f"in/{number}.png", Image.new("RGB", size, "red"))
     assert len(list(gkd.open_cache(build(tmp_path / "cache", images=tmp_path / "in", views=6)))) == 18
+
+
+def test_verify_takes_a_teacher_that_has_moved(tmp_path, build, teacher):
+    copy = shutil.copytree(teacher, tmp_path / "teacher")
+    cache = build(tmp_path / "cache", teacher=copy)
+    shutil.rmtree(copy)
+    with pytest.raises(gkd.GkdError, match="not a known model"):
+        gkd.verify_cache(cache, live=1)
+    assert gkd.verify_cache(cache, live=1, teacher=teacher)["ok"]

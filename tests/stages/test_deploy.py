@@ -171,3 +171,10 @@ def test_outputs_never_replace_other_files(tmp_path, model, dusk):
         (tmp_path / name).write_text("mine")
         assert (cli(*line, "--out", tmp_path / name).exit_code, (tmp_path / name).read_text()) == (1, "mine")
     assert cli_json(*lines["a.onnx"], "--out", tmp_path / "a.onnx", "--overwrite")["bytes"] > 1000
+
+
+def test_the_batch_size_groups_windows(model):
+    segmenter, sizes = gkd.load_model(model(), batch_size=4), []
+    segmenter.model.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    segmenter(Image.fromarray(noise(size=(48, 64))))
+    assert sizes == [4, 2]
