@@ -2,8 +2,8 @@
 
 import click
 
-from gkd_offline.files import human_bytes, human_time
 from gkd_offline.settings.tools import CheckSettings, DemoSettings, ReportSettings, RunSettings
+from gkd_offline.units import human_bytes, human_time
 
 from .options import CONTEXT, make_command
 from .printing import Result, show_table

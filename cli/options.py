@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 import gkd_offline
 from gkd_offline.errors import GkdError, Interrupted
-from gkd_offline.files import is_first_process
+from gkd_offline.progress import is_first_process
 from gkd_offline.settings.base import Settings, flag
 
 from .printing import Result, show_facts

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gkd_offline.files import human_bytes, human_time
+from gkd_offline.units import human_bytes, human_time
 
 Result = dict[str, Any]
 

@@ -1,10 +1,9 @@
 """Atomic writes, locks and the small text formats."""
 
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -141,34 +140,3 @@ def parse_versioned(data: bytes | str, name: object, version: int) -> dict[str, 
     if newer:
         raise GkdError(f"{name} has format version {document['format_version']}. Upgrade gkd-offline.")
     return document
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
-def digest_of(values: Iterable[Any]) -> str:
-    """A short, stable hash of JSON-like values."""
-    hasher = hashlib.sha256()
-    for value in values:
-        hasher.update(json.dumps(value, sort_keys=True, default=str).encode() + b"\n")
-    return hasher.hexdigest()[:16]
-
-
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
-def human_time(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def is_first_process() -> bool:
-    """Whether this process writes and prints for its job, when a launcher has started several."""
-    return os.environ.get("RANK", "0") == "0"

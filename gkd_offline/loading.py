@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from gkd_offline.errors import GkdError
 
+Batch = dict[str, Any]
 K = TypeVar("K")
 B = TypeVar("B")
 

@@ -1,5 +1,6 @@
-"""Progress bars."""
+"""Progress bars, and which process shows them."""
 
+import os
 import sys
 from typing import Any
 
@@ -19,3 +20,8 @@ def progress(label: str, total: int, unit: str, initial: int = 0, show: bool = T
         maxinterval=60,
         dynamic_ncols=True,
     )
+
+
+def is_first_process() -> bool:
+    """Whether this process writes and prints for its job, when a launcher has started several."""
+    return os.environ.get("RANK", "0") == "0"

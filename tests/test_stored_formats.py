@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import gkd_offline as gkd
-from gkd_offline.files import digest_of
+from gkd_offline.digests import digest_of
 from gkd_offline.models.mask2former.head import Mask2Former
 from gkd_offline.models.mask2former.parts import SIZES
 from tests.helpers import metrics

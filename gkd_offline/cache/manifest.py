@@ -161,7 +161,7 @@ def read_manifest(storage: Storage) -> Manifest:
 
 
 def stored_manifest(folder: Path) -> Manifest | None:
-    return read_manifest(Folder(str(folder))) if (folder / MANIFEST).exists() else None
+    return read_manifest(Folder(folder)) if (folder / MANIFEST).exists() else None
 
 
 def refuse_if_changed(folder: Path, expected: Manifest | None) -> None:

@@ -19,8 +19,8 @@ from gkd_offline.cache.manifest import CODEC_TABLES, Manifest, Slot, read_manife
 from gkd_offline.cache.sources import SourceImage, decode_sources
 from gkd_offline.cache.storage import Storage, open_storage
 from gkd_offline.data.images import Pixels
+from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError
-from gkd_offline.files import digest_of
 
 
 class Record(dict[str, Any]):

@@ -53,7 +53,7 @@ def write_shard(folder: Path, plan: Manifest, codec: Codec, number: int, records
     rows = (pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in plan.slots(number))
     write_bytes(written[0], b"".join(rows))
     sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in written}
-    storage = Folder(str(folder))
+    storage = Folder(folder)
     files = {file: (size, stored_crc(storage, file, size)) for file, size in sizes.items()}
     return Shard(records=len(records), feature_bytes=sum(map(feature_bytes, records.values())), files=files)
 

@@ -10,8 +10,8 @@ from gkd_offline.cache.codecs import Codec
 from gkd_offline.cache.fields import record_fields
 from gkd_offline.cache.index import row_size
 from gkd_offline.errors import GkdError
-from gkd_offline.files import human_bytes
 from gkd_offline.settings.cache import CacheSpec
+from gkd_offline.units import human_bytes
 
 SHARD_BYTES = 128 << 20
 # Bytes that a container adds to each field of a record, and to each field of a shard.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gkd_offline.data.datasets import ImageFile
+from gkd_offline.data.unlabelled import ImageFile
+from gkd_offline.digests import digest
 from gkd_offline.errors import GkdError, some
-from gkd_offline.files import digest
 
 
 class SourceImage(NamedTuple):

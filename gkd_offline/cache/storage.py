@@ -15,7 +15,7 @@ class Folder:
 
     remote = False
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str | Path) -> None:
         self.label = os.path.abspath(location)
 
     def read_all(self, name: str) -> bytes:

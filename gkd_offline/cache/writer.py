@@ -16,8 +16,9 @@ from gkd_offline.cache.index import checksum_of
 from gkd_offline.cache.manifest import CODEC_TABLES, Manifest, Shard, Slot
 from gkd_offline.cache.shards import write_shard
 from gkd_offline.cache.sources import SourceImage, encode_sources, refuse_changed
+from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError
-from gkd_offline.files import PARTIAL, digest_of, remove, write_bytes
+from gkd_offline.files import PARTIAL, remove, write_bytes
 from gkd_offline.settings.base import Settings
 
 RECEIPTS = "receipts"

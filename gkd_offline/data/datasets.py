@@ -1,22 +1,20 @@
-"""From a DATA argument to labelled datasets, or to unlabelled images."""
+"""From a DATA argument to labelled datasets."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from gkd_offline.data.classes import IGNORE, Classes, find_class_file, read_classes
-from gkd_offline.data.discovery import find_pictures
-from gkd_offline.data.folders import VOC_LISTS, has_splits, list_folder
+from gkd_offline.data.folders import has_splits, list_folder
 from gkd_offline.data.images import UnreadableImage, read_mask
-from gkd_offline.data.isprs import TILE, list_tiles
 from gkd_offline.data.kinds import KINDS, Kind
 from gkd_offline.data.labels import LabelMap
 from gkd_offline.data.listing import Listing, Pair, Pairing, pair_up
+from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.errors import GkdError, some, suggestion
-from gkd_offline.files import digest_of
 
 
 @dataclass(frozen=True)
@@ -148,54 +146,6 @@ def _any_holds(pairs: list[Pair], value: int) -> bool:
             if (read_mask(pair.mask) == value).any():
                 return True
     return False
-
-
-class ImageFile(NamedTuple):
-    path: str
-    """Absolute. Text, because a million Path objects are slow and large."""
-    name: str
-    """Relative to the folder that was given."""
-
-
-def find_images(sources: Sequence[str], training: bool = True) -> list[ImageFile]:
-    """The pictures in files, folders and datasets, each once. For training, never val or test images."""
-    found: dict[str, ImageFile] = {}
-    for source in sources:
-        ref = DataRef.parse(source)
-        root = os.path.abspath(ref.root)
-        if ref.root.is_file():
-            root, names = os.path.dirname(root), [ref.root.name]
-        else:
-            names = _picture_names(ref, training)
-        if not names:
-            raise GkdError(f"{source} holds no images.")
-        for name in names:
-            path = os.path.join(root, name)
-            found.setdefault(path, ImageFile(path, name))
-    return list(found.values())
-
-
-def _picture_names(ref: DataRef, training: bool) -> list[str]:
-    if ref.layout or ref.split or (training and (ref.root / VOC_LISTS / "train.txt").is_file()):
-        listings = ref.listings("train" if training else "val")
-    else:
-        names = find_pictures(ref.root, training)
-        if not (training and names and all(TILE.search(name) for name in names)):
-            return names
-        if len({os.path.dirname(name) for name in names}) == 1 and not os.path.dirname(names[0]):
-            return names  # A folder of tiles that the user picked.
-        listings = [list_tiles(ref.root, "train")]
-    return [path.relative_to(ref.root).as_posix() for listing in listings for _, path in listing.images]
-
-
-def files_fingerprint(paths: Iterable[str | Path]) -> str:
-    """Changes when a file is added, removed, renamed or rewritten, and not when its folder moves."""
-
-    def identity(path: str | Path) -> tuple[str, int, int]:
-        status = os.stat(path)
-        return os.path.basename(path), status.st_size, status.st_mtime_ns
-
-    return digest_of(map(identity, paths))
 
 
 def datasets_fingerprint(datasets: Iterable[Dataset]) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gkd_offline.data.images import MEAN_COLOUR, Pixels, UnreadableImage, read_image
-from gkd_offline.files import digest
+from gkd_offline.digests import digest
 from gkd_offline.settings.cache import ViewSpec
 
 JPEG_QUALITY = 95

@@ -36,3 +36,9 @@ class Confusion:
             "iou": dict(zip(self.names, iou, strict=True)),
             "pixel_accuracy": float(100 * hits.sum() / matrix.sum()) if scored else None,
         }
+
+
+def target_mean(domains: dict[str, dict[str, Any]]) -> float:
+    """The unweighted mean mIoU of the unseen domains, or of all if there are only source domains."""
+    targets = [domain for domain in domains.values() if not domain["source"]] or list(domains.values())
+    return sum(domain["miou"] for domain in targets) / len(targets)

@@ -32,10 +32,10 @@ def _compiled_or_eager(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return forward
 
 
-def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> bool:
+def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> None:
     """Compile a ViT's blocks, and keep them only if they run and agree with eager code on `pixels`."""
     if not isinstance(encoder, VitEncoder):
-        return False
+        return
 
     def tokens() -> Tensor:
         with autocast(pixels.device, precision):
@@ -51,10 +51,9 @@ def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> bo
     try:
         error = float((tokens() - expected).square().sum() / expected.square().sum())
         if error < TOLERANCE:
-            return True
+            return
         log.warning("Compiled blocks are off by %.2g, so the encoder runs uncompiled.", error)
     except Exception as failure:  # The compiler's toolchain can fail in any way.
         log.warning("Compiling failed (%s), so the encoder runs uncompiled.", type(failure).__name__)
     for block in encoder.model.blocks:
         del block.forward
-    return False

@@ -9,9 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from gkd_offline.digests import digest, digest_of
 from gkd_offline.errors import GkdError
-from gkd_offline.files import digest, digest_of, read_versioned, write_bytes, write_json
-from gkd_offline.models.encoder import Encoder, Features, Masking, as_map, load_encoder, resize_map
+from gkd_offline.files import read_versioned, write_bytes, write_json
+from gkd_offline.models.encoder import Encoder, Features, as_map, load_encoder, resize_map
 from gkd_offline.models.mask2former.head import Mask2Former, MaskPrediction
 from gkd_offline.models.mask2former.parts import SIZES
 from gkd_offline.settings.base import Settings
@@ -55,8 +56,8 @@ class Segmenter(nn.Module):
         else:
             self.head = Mask2Former(SIZES[card.head], encoder.map_widths, encoder.grid, len(card.classes))
 
-    def encode(self, pixels: Tensor, masking: Masking | None = None) -> Features:
-        return self.encoder(pixels, masking, maps=self.card.head != "linear")
+    def encode(self, pixels: Tensor) -> Features:
+        return self.encoder(pixels, maps=self.card.head != "linear")
 
     def decode(self, features: Features) -> Tensor | MaskPrediction:
         if self.card.head == "linear":

@@ -6,63 +6,54 @@ vars:
   photos: data/photos
   teacher: dinov2_vits14
   student: deit_tiny_patch16_224
+  candidates: [deit_small_patch16_224, dino_vits16, vit_small_patch16_224.augreg_in21k_ft_in1k]
+  best_student: deit_small_patch16_224
   cnn: resnet18
   source: $camvid/train
-  steps: 600
-  long_steps: 2400
+  steps: 200
+  long_steps: 800
   seeds: [0, 1, 2]
 stages:
-  cache:
-    run: build
-    teacher: $teacher
-    images: $source
-    size: 168
-    patch: 14
+  cache: &cache {run: build, teacher: $teacher, images: $source, size: 168, patch: 14}
+  other_cache:
+    <<: *cache
     variants:
-      default: {}
       1-view: {views: 1}
-      4-views: {views: 4}
       4-views-fp16: {views: 4, codec: fp16}
       4-views-compact: {views: 4, codec: compact}
-      4-views-masked: {views: 4, masked_views: 2}
-  proxy_cache: {run: build, teacher: $teacher, images: $photos, size: 168, patch: 14, views: 2}
-  proxy: {run: distill, cache: $proxy_cache, student: $student, steps: $steps}
+      4-views-masked: {views: 4, codec: fp16, masked_views: 2}
+  best_cache: {<<: *cache, views: 16}
+  proxy_cache: {<<: *cache, images: $photos, views: 4}
 
+  proxy: {run: distill, cache: $proxy_cache, student: $student, steps: $steps}
   headline:
-    run: distill
-    cache: $cache.default
-    student: $student
-    steps: $steps
+    <<: &distill {run: distill, cache: $cache, student: $student, steps: $steps}
     grid: {seed: $seeds}
     variants:
       gkd: {}
       gkd-after-proxy: {init: $proxy}
   live:
-    run: distill
-    teacher: $teacher
-    images: $source
-    size: 168
-    patch: 14
-    student: $student
-    steps: $steps
+    <<: [{run: distill, student: $student, steps: $steps}, *cache]
     grid: {seed: $seeds}
-    variants: {live-teacher: {}}
   ablation:
-    run: distill
-    cache: $cache.default
-    student: $student
-    steps: $steps
+    <<: *distill
     variants:
-      1-view: {cache: $cache.1-view}
-      4-views: {cache: $cache.4-views}
-      4-views-fp16: {cache: $cache.4-views-fp16}
-      4-views-compact: {cache: $cache.4-views-compact}
-      4-views-masked: {cache: $cache.4-views-masked, mask_target: masked}
+      1-view: {cache: $other_cache.1-view}
+      4-views-fp16: {cache: $other_cache.4-views-fp16}
+      4-views-compact: {cache: $other_cache.4-views-compact}
+      4-views-masked: {cache: $other_cache.4-views-masked, mask_target: masked}
       mse: {loss: mse}
+      muon: {optimiser: muon}
       random-heads: {warm_start: false}
       long: {steps: $long_steps}
       long-random-heads: {steps: $long_steps, warm_start: false}
       cnn: {student: $cnn}
+  candidate:
+    <<: &fast {run: distill, optimiser: muon, loss: mse, mask_weight: 0}
+    cache: $cache
+    steps: 150
+    grid: {student: $candidates}
+  best: {<<: *fast, cache: $best_cache, student: $best_student, steps: 600}
 
   seeded_probe:
     <<: &probe {run: segment, data: $source, val: $camvid/val, ignore_label: 11, head: linear, crop: 168, patch: 14,
@@ -72,8 +63,10 @@ stages:
       teacher: {encoder: $teacher}
       undistilled: {encoder: $student}
       cached: {encoder: $headline}
-      live: {encoder: $live}
+      live-teacher: {encoder: $live}
       1/16-of-labels: {encoder: $headline.gkd, label_fraction: 1/16}
+      best-undistilled: {encoder: $best_student}
+      best: {encoder: $best}
   probe:
     <<: *probe
     variants:
@@ -81,6 +74,15 @@ stages:
       cnn-undistilled: {encoder: $cnn}
       fine-tuned: {encoder: $student, unfreeze: true, encoder_lr_scale: 0.01}
       single-stage: {encoder: $student, unfreeze: true, encoder_lr_scale: 0.01, teacher: $teacher}
+  candidate_probe: {<<: *probe, encoder: $candidate}
+  decoder:
+    <<: *probe
+    head: mask2former-lite
+    steps: 1500
+    val_every: 500
+    variants:
+      best: {encoder: $best}
 
   seeded: {run: eval, model: $seeded_probe, data: &domains [$camvid/day, $camvid/dusk]}
   single: {run: eval, model: $probe, data: *domains}
+  mask2former: {run: eval, model: $decoder, data: *domains}

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from gkd_offline.data.datasets import find_images, open_datasets
+from gkd_offline.data.datasets import open_datasets
 from gkd_offline.data.images import read_size
+from gkd_offline.data.unlabelled import find_images
 from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.windows import window_starts
 from gkd_offline.loading import to_device

@@ -17,7 +17,6 @@ _READS = {
     "model": ("segment",),
     **dict.fromkeys(("teacher", "student", "encoder", "init"), ("distill", "segment")),
 }
-_OUTPUT_FILES = {"eval": "scores.json", "export": "model.onnx"}
 
 
 @dataclass(frozen=True)
@@ -134,14 +133,14 @@ def _step(
                 options.setdefault("seed", parent.settings.seed)
     by_folder = {str(parent.folder): parent for parent in parents.values()}
     try:
-        settings = KINDS[kind].parse({**options, "out": store})
+        settings = KINDS[kind].settings.parse({**options, "out": store})
         folder = store / keys.of(kind, settings, {path: parent.key for path, parent in by_folder.items()})
     except GkdError as error:
         raise GkdError(f"{recipe.name}, stage {name}: {error}") from None
     return Step(
         name,
         kind,
-        settings.model_copy(update={"out": folder / _OUTPUT_FILES.get(kind, "")}),
+        settings.model_copy(update={"out": folder / KINDS[kind].output}),
         folder,
         by_folder,
         choices,

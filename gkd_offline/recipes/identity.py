@@ -8,9 +8,10 @@ from typing import Any
 from gkd_offline.cache.manifest import read_manifest
 from gkd_offline.cache.storage import open_storage
 from gkd_offline.data.classes import find_class_file, read_classes
-from gkd_offline.data.datasets import DataRef, files_fingerprint, find_images, split_name
+from gkd_offline.data.datasets import DataRef, split_name
 from gkd_offline.data.listing import MissingSplit
-from gkd_offline.files import digest_of
+from gkd_offline.data.unlabelled import find_images
+from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.settings.base import Settings
 from gkd_offline.settings.training import Operation
 

@@ -3,7 +3,7 @@
 import string
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,12 +14,21 @@ from gkd_offline.settings.cache import BuildSettings
 from gkd_offline.settings.tools import EvalSettings, ExportSettings
 from gkd_offline.settings.training import DistillSettings, SegmentSettings
 
-KINDS: dict[str, type[Settings]] = {
-    "build": BuildSettings,
-    "distill": DistillSettings,
-    "segment": SegmentSettings,
-    "eval": EvalSettings,
-    "export": ExportSettings,
+
+class Kind(NamedTuple):
+    settings: type[Settings]
+    function: str
+    """Its name in `gkd_offline`, which is imported only when a stage has to run."""
+    output: str = ""
+    """The file that `out` names within the stage's folder."""
+
+
+KINDS = {
+    "build": Kind(BuildSettings, "build_cache"),
+    "distill": Kind(DistillSettings, "distill"),
+    "segment": Kind(SegmentSettings, "train_segmenter"),
+    "eval": Kind(EvalSettings, "evaluate", "scores.json"),
+    "export": Kind(ExportSettings, "export_onnx", "model.onnx"),
 }
 _KEYS = ("description", "extends", "vars", "stages")
 MAX_DEPTH = 16
@@ -128,7 +137,7 @@ def _stage(where: str, values: dict[str, Any]) -> Stage:
 def _check_key(where: str, kind: str, key: str) -> None:
     if key == "out":
         raise GkdError(f"{where}: a recipe chooses each stage's `out`. Give `gkd run` an --out instead.")
-    if key not in (fields := KINDS[kind].model_fields):
+    if key not in (fields := KINDS[kind].settings.model_fields):
         raise GkdError(f"{where}: unknown setting '{key}'.{suggestion(key, [*fields, 'grid', 'variants'])}")
 
 

@@ -7,31 +7,18 @@ from typing import Any
 
 import gkd_offline
 from gkd_offline.cache.manifest import MANIFEST, stored_manifest
-from gkd_offline.files import (
-    claim,
-    digest_of,
-    is_first_process,
-    read_versioned,
-    refuse_foreign,
-    write_bytes,
-    write_json,
-)
+from gkd_offline.digests import digest_of
+from gkd_offline.files import claim, read_versioned, refuse_foreign, write_bytes, write_json
+from gkd_offline.progress import is_first_process
 from gkd_offline.recipes.graph import Step, expand
 from gkd_offline.recipes.identity import Keys
-from gkd_offline.recipes.recipe import read_recipe
+from gkd_offline.recipes.recipe import KINDS, read_recipe
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import CacheSpec
 from gkd_offline.settings.tools import REPORT_SIGNATURE, RunSettings
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-_FUNCTIONS = {
-    "build": "build_cache",
-    "distill": "distill",
-    "segment": "train_segmenter",
-    "eval": "evaluate",
-    "export": "export_onnx",
-}
 
 
 @command(RunSettings, "recipe")
@@ -98,7 +85,7 @@ def _carry_out(step: Step) -> dict[str, Any]:
         _marker(step).unlink(missing_ok=True)
         if step.kind == "build":
             _adopt_unfinished(step)
-    function = getattr(gkd_offline, _FUNCTIONS[step.kind])
+    function = getattr(gkd_offline, KINDS[step.kind].function)
     started = time.monotonic()
     result = function.run(step.settings)
     size = sum(path.stat().st_size for path in step.folder.rglob("*") if path.is_file())

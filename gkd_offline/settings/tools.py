@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gkd_offline.settings.base import Compute, Location, Many, Name, Names, Settings
-from gkd_offline.settings.training import Labels, Pairing
+from gkd_offline.settings.training import LabelledData, Labels
 
 REPORT_SIGNATURE = b'name="generator" content="gkd-offline"'
 
@@ -29,7 +29,7 @@ class InferenceSettings(Compute, ModelSettings):
     """Windows in one pass. Default: by the device and the crop."""
 
 
-class EvalSettings(Pairing, InferenceSettings):
+class EvalSettings(LabelledData, InferenceSettings):
     data: Names = Field(min_length=1)
     """Labelled data, as [NAME=]FOLDER or [NAME=]KIND:FOLDER[:SPLIT]. Repeat for several domains."""
     out: Location | None = None

@@ -11,6 +11,7 @@ from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec
 
 HeadName = Literal["mask2former", "mask2former-lite", "linear"]
 LossName = Literal["qsd", "mse"]
+OptimiserName = Literal["adamw", "muon"]
 
 
 class Operation(Loading):
@@ -66,6 +67,8 @@ class DistillSettings(Operation, Schedule, ViewSpec):
     """Weight of the masked view's term. 0 also saves its student pass."""
     mask_target: Literal["full", "masked"] = "full"
     """The mask term's target: the teacher's tokens for the full view, or under the same mask."""
+    optimiser: OptimiserName = "adamw"
+    """adamw: the paper's. muon: fewer, slower steps to the same error, at 2.5 times --lr for weight matrices."""
     warm_start: bool = True
     """Fit the heads by ridge regression before the first step."""
     photometric: bool = False
@@ -108,12 +111,12 @@ class Labels(Settings):
     """The mask value that marks unlabelled pixels in your own folder. Default: 255."""
 
 
-class Pairing(Labels):
+class LabelledData(Labels):
     skip_bad_pairs: bool = False
     """Leave out images with no mask or a mask of another size, instead of stopping."""
 
 
-class SegmentSettings(Operation, Schedule, Pairing):
+class SegmentSettings(Operation, Schedule, LabelledData):
     encoder: Name
     """A distillation run, a model name, or local weights."""
     data: Names = Field(min_length=1)

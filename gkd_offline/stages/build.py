@@ -23,9 +23,9 @@ from gkd_offline.cache.sizes import refuse_if_too_large, with_shard_size
 from gkd_offline.cache.sources import SourceImage, is_unchanged, match_sources, refuse_changed
 from gkd_offline.cache.storage import Folder
 from gkd_offline.cache.writer import Writer, begin
-from gkd_offline.data.datasets import ImageFile, find_images
+from gkd_offline.data.unlabelled import ImageFile, find_images
 from gkd_offline.errors import GkdError, refuse_conflicts
-from gkd_offline.files import claim, human_bytes
+from gkd_offline.files import claim
 from gkd_offline.models.teacher import Teacher
 from gkd_offline.models.weights import canonical_name, is_local
 from gkd_offline.runtime import local_device, start_accelerator
@@ -34,6 +34,7 @@ from gkd_offline.settings.cache import BuildSettings, CacheSpec
 from gkd_offline.stages.extraction import Extractor
 from gkd_offline.stages.info import describe
 from gkd_offline.stages.survey import Survey
+from gkd_offline.units import human_bytes
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Request:
     _teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
-        settings, storage = self.settings, Folder(str(self.settings.folder))
+        settings, storage = self.settings, Folder(self.settings.folder)
         self.files = find_images(settings.images)[: settings.limit]
         self.spec = CacheSpec(**settings.model_dump(include=set(CacheSpec.model_fields)))
         self.stored = stored_manifest(settings.folder)
@@ -87,7 +88,7 @@ class Request:
 
     def stored_axes(self) -> Axes | None:
         fitted = self.stored is not None and CODEC_TABLES in self.stored.files
-        return read_axes(Folder(str(self.settings.folder)), self.stored) if self.stored and fitted else None
+        return read_axes(Folder(self.settings.folder), self.stored) if self.stored and fitted else None
 
     @property
     def is_done(self) -> bool:
@@ -120,7 +121,7 @@ def build_cache(settings: BuildSettings) -> dict[str, Any]:
         request.teacher()  # A wrong name should fail before the folder is made.
         with claim(folder, MANIFEST) if main else nullcontext():
             _build(request, accelerator)
-    info = describe(storage := Folder(str(folder)), read_manifest(storage))
+    info = describe(storage := Folder(folder), read_manifest(storage))
     if not info["complete"]:
         raise GkdError(f"{folder} has lost some of its files. Run `gkd-cache verify --repair {folder}`.")
     return info
@@ -132,7 +133,7 @@ def _build(request: Request, accelerator: Any) -> None:
     shared: list[Any] = [_prepare(request) if accelerator.is_main_process else None]
     plan, missing = broadcast_object_list(shared)[0]
     request.spec = plan.spec
-    writer = Writer(folder, plan, make_codec(plan.spec, plan.teacher.width, read_axes(Folder(str(folder)), plan)))
+    writer = Writer(folder, plan, make_codec(plan.spec, plan.teacher.width, read_axes(Folder(folder), plan)))
     share = missing[accelerator.process_index :: accelerator.num_processes]
     request.extractor().fill(writer, share, show=accelerator.is_main_process)
     accelerator.wait_for_everyone()

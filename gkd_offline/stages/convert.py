@@ -25,7 +25,7 @@ from gkd_offline.stages.info import describe
 @command(ConvertSettings, "cache")
 def convert_cache(settings: ConvertSettings) -> dict[str, Any]:
     """Copy a cache into another container or codec. Repeat it to resume."""
-    storage, target = open_storage(settings.cache), Folder(str(settings.out))
+    storage, target = open_storage(settings.cache), Folder(settings.out)
     source = read_manifest(storage)
     cache = Cache(storage, source)
     changes = settings.model_dump(include={"format", "codec", "error_budget"}, exclude_none=True)

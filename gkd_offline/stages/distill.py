@@ -14,7 +14,7 @@ from gkd_offline.cache.storage import without_secrets
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.pictures import pca_colours
 from gkd_offline.files import write_bytes
-from gkd_offline.loading import to_device
+from gkd_offline.loading import Batch, to_device
 from gkd_offline.losses.qsd import DistillationLoss, Weights
 from gkd_offline.models.encoder import Encoder, load_encoder
 from gkd_offline.models.segmenter import ENCODER
@@ -24,16 +24,16 @@ from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.training import DistillSettings
 from gkd_offline.stages.lessons import open_lessons
-from gkd_offline.training.distiller import Batch, Distiller
+from gkd_offline.training.distiller import Distiller
 from gkd_offline.training.loop import Task, Trainer, training_accelerator
 from gkd_offline.training.optimiser import Plan, make_plan
-from gkd_offline.training.run import Run
+from gkd_offline.training.run import PICTURES, Run
 from gkd_offline.training.sampler import Draw, Sampler
 from gkd_offline.training.targets import BatchMaker
 
 DEFAULT_STUDENT = "deit_tiny_patch16_224"
 DEFAULT_IMAGE_PASSES = 80
-PICTURES, SHOWN = "pictures.safetensors", 4
+SHOWN = 4
 
 
 @command(DistillSettings)
@@ -99,7 +99,7 @@ def distill_plan(settings: DistillSettings, images: int, samples: int) -> Plan:
     steps = math.ceil(seen / batch) if settings.steps is None else settings.steps
     # Meets the best rate of short trials (3e-4 for 600 steps of 16) and the paper's (1.25e-4 for 58,000 of 128).
     lr = min(1e-3, 3e-4 * math.sqrt(batch / 16) * (600 / max(600, steps)) ** 0.42)
-    return make_plan(settings, steps, batch, lr, "cosine")
+    return replace(make_plan(settings, steps, batch, lr, "cosine"), optimiser=settings.optimiser)
 
 
 def load_student(settings: DistillSettings) -> Encoder:

@@ -6,15 +6,15 @@ from typing import Any
 
 from gkd_offline.data.checks import usable
 from gkd_offline.data.datasets import open_datasets
+from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError, repeated
+from gkd_offline.evaluation.metrics import target_mean
 from gkd_offline.evaluation.predictor import open_predictor
 from gkd_offline.evaluation.scoring import score
-from gkd_offline.files import digest_of, refuse_foreign, write_json
+from gkd_offline.files import refuse_foreign, write_json
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import EvalSettings
-from gkd_offline.training.run import FORMAT_VERSION, RUN, read_run
-
-SCORES = "scores"
+from gkd_offline.training.run import FORMAT_VERSION, RUN, SCORES, read_run
 
 
 @command(EvalSettings)
@@ -44,12 +44,6 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
             kept = {"format_version": FORMAT_VERSION, "name": name, **domain}
             write_json(settings.model / SCORES / f"{digest_of([name])}.json", kept)
     return result
-
-
-def target_mean(domains: dict[str, dict[str, Any]]) -> float:
-    """The unweighted mean mIoU of the unseen domains, or of all if there are only source domains."""
-    targets = [domain for domain in domains.values() if not domain["source"]] or list(domains.values())
-    return sum(domain["miou"] for domain in targets) / len(targets)
 
 
 def _sources(model: Path) -> list[str]:

@@ -18,18 +18,17 @@ from gkd_offline.cache.reader import decode_pixels
 from gkd_offline.cache.shards import assemble
 from gkd_offline.cache.sources import SourceImage, identify, refuse_changed
 from gkd_offline.cache.writer import Writer
-from gkd_offline.data.datasets import ImageFile
 from gkd_offline.data.images import UnreadableImage
+from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, read_source, stored_masks
 from gkd_offline.errors import GkdError
-from gkd_offline.loading import default_workers, load
+from gkd_offline.loading import Batch, default_workers, load
 from gkd_offline.models.teacher import Teacher
 from gkd_offline.progress import progress
 from gkd_offline.runtime import inference_batch
 from gkd_offline.settings.cache import CacheSpec
 
 log = logging.getLogger(__name__)
-Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)

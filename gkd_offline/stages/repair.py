@@ -7,7 +7,7 @@ from gkd_offline.cache.reader import Cache
 from gkd_offline.cache.sources import match_sources
 from gkd_offline.cache.storage import Storage
 from gkd_offline.cache.writer import Writer
-from gkd_offline.data.datasets import ImageFile, find_images
+from gkd_offline.data.unlabelled import ImageFile, find_images
 from gkd_offline.errors import GkdError
 from gkd_offline.files import claim
 from gkd_offline.models.teacher import Teacher

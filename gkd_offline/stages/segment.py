@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from gkd_offline.data.datasets import Dataset, datasets_fingerprint
+from gkd_offline.digests import digest_of
 from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.scoring import score
-from gkd_offline.files import digest_of, remove
+from gkd_offline.files import remove
 from gkd_offline.losses.qsd import DistillationLoss, Weights
 from gkd_offline.models.encoder import Encoder, load_encoder
 from gkd_offline.models.segmenter import ENCODER, ModelCard, Segmenter

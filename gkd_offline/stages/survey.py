@@ -14,10 +14,10 @@ from gkd_offline.cache.manifest import Slot
 from gkd_offline.cache.shards import feature_bytes
 from gkd_offline.cache.sizes import fitting_views, predicted_bytes, spread
 from gkd_offline.errors import GkdError
-from gkd_offline.files import human_bytes
-from gkd_offline.loading import default_workers, to_device
+from gkd_offline.loading import Batch, default_workers, to_device
 from gkd_offline.settings.cache import BuildSettings, CacheSpec
-from gkd_offline.stages.extraction import Batch, Encoded, Extractor, make_views, run_teacher
+from gkd_offline.stages.extraction import Encoded, Extractor, make_views, run_teacher
+from gkd_offline.units import human_bytes
 
 PIXEL_SAMPLE = 48
 

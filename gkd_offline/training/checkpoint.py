@@ -27,7 +27,8 @@ def save_state(
 ) -> None:
     tensors = {f"model/{name}": value for name, value in changing_state(model).items()}
     for number, state in optimiser.state_dict()["state"].items() if optimiser else ():
-        tensors.update({f"optimiser/{number}/{name}": value for name, value in state.items()})
+        # Muon also notes there how it treats each weight, and works that out again.
+        tensors.update({f"optimiser/{number}/{name}": v for name, v in state.items() if isinstance(v, Tensor)})
     metadata = {"gkd": json.dumps({"format_version": FORMAT_VERSION, **notes})}
     with atomic(path) as temporary:
         try:

@@ -1,18 +1,16 @@
 """A student with its distillation heads."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gkd_offline.data.augment import apply_colour
+from gkd_offline.loading import Batch
 from gkd_offline.losses.qsd import DistillationLoss
 from gkd_offline.losses.warm_start import RidgeFit
 from gkd_offline.models.encoder import Encoder, Masking
 from gkd_offline.runtime import full_precision
-
-Batch = dict[str, Any]
 
 
 class Distiller(nn.Module):

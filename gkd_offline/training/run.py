@@ -16,13 +16,16 @@ from gkd_offline.training.optimiser import Plan
 
 FORMAT_VERSION = 1
 RUN, METRICS, CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.safetensors"
+PICTURES, SCORES = "pictures.safetensors", "scores"
 _MENDABLE = ("images", "data", "val")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     if not (folder / RUN).is_file():
         raise GkdError(f"{folder} is not a run: it has no {RUN}.")
-    return read_versioned(folder / RUN, FORMAT_VERSION)
+    record = read_versioned(folder / RUN, FORMAT_VERSION)
+    record["settings"].setdefault("optimiser", "adamw")  # Runs of 0.1.0 do not name theirs.
+    return record
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ from torch import Tensor
 from gkd_offline.cache.codecs import Parts, stack
 from gkd_offline.cache.reader import Cache, decode_pixels
 from gkd_offline.data.augment import colour_jitter
-from gkd_offline.data.datasets import ImageFile
 from gkd_offline.data.images import Pixels
+from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, random_mask, read_source
 from gkd_offline.models.teacher import Teacher
 from gkd_offline.settings.cache import ViewSpec

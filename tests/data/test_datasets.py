@@ -7,9 +7,10 @@ from PIL import Image
 
 import gkd_offline as gkd
 from gkd_offline.data.checks import read_pair, usable
-from gkd_offline.data.datasets import find_images, open_datasets
+from gkd_offline.data.datasets import open_datasets
 from gkd_offline.data.kinds import KINDS
 from gkd_offline.data.tables import STREET, mapillary_ids
+from gkd_offline.data.unlabelled import find_images
 from tests.helpers import noise, save_image, shared, snapshot
 from tests.layouts import SIZE, halves
 

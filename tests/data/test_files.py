@@ -12,9 +12,10 @@ import gkd_offline as gkd
 from gkd_offline.data.augment import apply_colour, colour_jitter, random_crop
 from gkd_offline.data.checks import size_problem
 from gkd_offline.data.classes import read_classes
-from gkd_offline.data.datasets import find_images, open_datasets
+from gkd_offline.data.datasets import open_datasets
 from gkd_offline.data.images import read_image, read_size
 from gkd_offline.data.listing import Pair
+from gkd_offline.data.unlabelled import find_images
 from tests.helpers import noise, save_image, shared
 from tests.layouts import SIZE, halves, palette_mask
 

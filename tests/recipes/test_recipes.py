@@ -142,7 +142,8 @@ def test_every_shipped_recipe_runs_to_its_report_at_toy_size(home, layouts, teac
         if name == "camvid"
         else ["build.views=1"]
     )
-    overrides = data_overrides(name, layouts, teacher=teacher, student=student, cnn=student, **own)
+    students = {"student": student, "best_student": student, "cnn": student, "candidates": [str(student)]}
+    overrides = data_overrides(name, layouts, teacher=teacher, **students, **own)
     result = gkd.run_recipe(name, out=home / "recipes", set=[*overrides, *toy])
     page = (home / "recipes" / f"{name}.html").read_text("utf-8")
     scored = [domain for stage in result["stages"] for domain in stage["result"].get("domains", {})]

@@ -57,6 +57,7 @@ def test_accumulation_and_workers_do_not_change_the_result(tmp_path, distill, en
     "change",
     [
         {"loss": "mse"},
+        {"optimiser": "muon"},
         {"cls_weight": 0},
         {"feat_weight": 0},
         {"mask_weight": 0},

@@ -22,6 +22,11 @@ def test_fp16_follows_fp32(tmp_path, build, distill, codec):
     assert losses(half)[-1] == pytest.approx(losses(full)[-1], rel=0.1)
 
 
+def test_muon_in_fp16_follows_fp32(tmp_path, distill):
+    half, full = (distill(tmp_path / name, precision=name, steps=20, optimiser="muon") for name in ("fp16", "fp32"))
+    assert losses(half) == pytest.approx(losses(full), rel=0.05)
+
+
 def test_mask2former_in_fp16_follows_fp32(tmp_path, segment, dusk):
     half, full = (segment(tmp_path / p, head="mask2former", precision=p) for p in ("fp16", "fp32"))
     assert losses(half)[0] == pytest.approx(losses(full)[0], rel=0.05)

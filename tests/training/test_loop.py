@@ -26,13 +26,12 @@ def wait_for_step(process, run, step):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("trainer", ["distill", "segment"])
+@pytest.mark.parametrize("trainer", ["distill", "muon", "segment"])
 def test_stopped_and_killed_runs_end_with_the_weights_of_an_unbroken_one(tmp_path, cache, student, scenes, trainer):
-    if trainer == "distill":
-        line, file = (
-            ["gkd-distill", "--cache", cache, "--student", student, "--micro-batch", 2, "--batch-size", 32],
-            "encoder/model.safetensors",
-        )
+    if trainer != "segment":
+        line = ["gkd-distill", "--cache", cache, "--student", student, "--micro-batch", 2, "--batch-size", 32]
+        line += ["--optimiser", "muon"] * (trainer == "muon")
+        file = "encoder/model.safetensors"
     else:
         line = [
             "gkd-segment",
@@ -180,6 +179,23 @@ def test_schedules_and_weight_decay():
     }
     names = {name.split(".")[-2] for name, parameter in model.named_parameters() if id(parameter) in decayed}
     assert names == {"model", "proj", "qkv", "fc1", "fc2"}  # "model" holds the positions and the CLS token.
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "outer"),
+    [("deit_tiny_patch16_224", "blocks.0.mlp.fc1", "patch_embed.proj"), ("resnet18", "layer2.0.conv2", "conv1")],
+)
+def test_muon_takes_even_steps_along_all_axes_of_the_students_inner_layers_only(name, inner, outer):
+    model = torch.nn.ModuleDict({"student": load_encoder(name, False).model, "loss": torch.nn.Linear(64, 64)})
+    layers = [model.get_submodule(path).weight for path in (f"student.{inner}", f"student.{outer}", "loss")]
+    generator = torch.Generator().manual_seed(0)
+    for weight in layers:
+        weight.data.zero_()
+        common = torch.randn(weight.shape[1:], generator=generator)  # One direction dominates the gradient.
+        weight.grad = common + 0.3 * torch.randn(weight.shape, generator=generator)
+    make_optimiser(model, Plan(9, 1, 1e-3, 0, 0, "cosine", "muon"), {}).step()
+    spread = [(axes := torch.linalg.svdvals(weight.data.flatten(1)))[0] / axes.median() for weight in layers]
+    assert spread[0] < 2 < 5 < min(spread[1:])
 
 
 def test_the_memory_probe_counts_activations_and_not_weights():

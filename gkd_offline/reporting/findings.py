@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError
-from gkd_offline.files import digest_of, read_versioned
+from gkd_offline.evaluation.metrics import target_mean
+from gkd_offline.files import read_versioned
 from gkd_offline.settings.training import Operation
-from gkd_offline.stages.evaluate import SCORES, target_mean
-from gkd_offline.training.run import FORMAT_VERSION, RUN, read_run
+from gkd_offline.training.run import FORMAT_VERSION, RUN, SCORES, read_run
 
 Domains = dict[str, dict[str, Any]]
 

@@ -1,10 +1,19 @@
-"""The geometry of the report's line charts."""
+"""The report's line charts."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gkd_offline.reporting.findings import Findings
+from gkd_offline.training.run import read_metrics, read_run
+
 WIDTH, HEIGHT = 420, 200
+_CURVES = {
+    ("distill", "loss"): "Distillation loss",
+    ("distill", "held_out_error"): "Feature error on held-out images",
+    ("segment", "loss"): "Segmentation loss",
+    ("segment", "val_miou"): "Validation mIoU",
+}
 Series = Sequence[tuple[float, float]]
 
 
@@ -17,7 +26,7 @@ def _ticks(low: float, high: float) -> list[float]:
     return [step * number for number in range(first, max(first + 1, math.ceil(high / step)) + 1)]
 
 
-def line_chart(title: str, series: Mapping[str, Series]) -> dict[str, Any]:
+def _line_chart(title: str, series: Mapping[str, Series]) -> dict[str, Any]:
     """Ticks and polylines in a WIDTH x HEIGHT box, for the template to draw."""
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
     across, up = _ticks(0, max(xs)), _ticks(min(ys), max(ys))
@@ -34,3 +43,15 @@ def line_chart(title: str, series: Mapping[str, Series]) -> dict[str, Any]:
         "y_ticks": [(y_at(value), f"{value:.4g}") for value in up],
         "lines": {name: [(x_at(x), y_at(y)) for x, y in points] for name, points in series.items()},
     }
+
+
+def training_charts(findings: Findings) -> list[dict[str, Any]]:
+    runs = [(label, read_run(folder)["kind"], read_metrics(folder)) for folder, label in findings.runs.items()]
+    drawn = []
+    for (kind, key), title in _CURVES.items():
+        series = {
+            label: [(m["step"], m[key]) for m in metrics if key in m] for label, own, metrics in runs if own == kind
+        }
+        if series := {label: points for label, points in series.items() if points}:
+            drawn.append(_line_chart(title, series))
+    return drawn

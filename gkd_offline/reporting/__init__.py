@@ -1,0 +1,1 @@
+"""What `gkd report` shows, and how it is drawn."""
