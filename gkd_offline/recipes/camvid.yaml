@@ -78,8 +78,8 @@ stages:
   decoder:
     <<: *probe
     head: mask2former-lite
-    steps: 1500
-    val_every: 500
+    steps: 3000
+    val_every: 1000
     variants:
       best: {encoder: $best}
 
