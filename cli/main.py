@@ -2,7 +2,8 @@
 
 import click
 
-from gkd_offline.settings.tools import CheckSettings, DemoSettings, ReportSettings, RunSettings
+from gkd_offline.settings.data import CheckSettings
+from gkd_offline.settings.tools import DemoSettings, ReportSettings, RunSettings
 from gkd_offline.units import human_bytes, human_time
 
 from .options import CONTEXT, make_command

@@ -32,7 +32,7 @@ def shared(name):
 
 def real_weights(name):
     """The name, if its weights can be downloaded. In CI, failing to download them fails the test."""
-    from gkd_offline.models.encoder import load_encoder
+    from gkd_offline.encoders.encoder import load_encoder
 
     try:
         load_encoder(name)

@@ -5,7 +5,7 @@ import shlex
 import shutil
 
 import gkd_offline as gkd
-from gkd_offline.models import weights
+from gkd_offline.encoders import weights
 from gkd_offline.settings.base import Settings
 from tests.helpers import ROOT, cli
 from tests.test_cli import COMMANDS

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import gkd_offline as gkd
 from gkd_offline.digests import digest_of
-from gkd_offline.models.mask2former.head import Mask2Former
-from gkd_offline.models.mask2former.parts import SIZES
+from gkd_offline.heads.mask2former.head import Mask2Former
+from gkd_offline.heads.mask2former.parts import SIZES
 from tests.helpers import metrics
 
 STORED = Path(__file__).parent / "stored/format-1"

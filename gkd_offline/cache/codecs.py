@@ -15,8 +15,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from gkd_offline.cache.fields import Field
+from gkd_offline.devices.runtime import full_precision
 from gkd_offline.errors import GkdError
-from gkd_offline.runtime import full_precision
 from gkd_offline.settings.cache import CacheSpec
 
 Parts = dict[str, NDArray[Any]]

@@ -9,7 +9,7 @@ from torch import Tensor
 from gkd_offline.data.classes import IGNORE
 from gkd_offline.data.images import MEAN_COLOUR, Pixels
 from gkd_offline.data.kinds import Protocol
-from gkd_offline.runtime import full_precision
+from gkd_offline.devices.runtime import full_precision
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gkd_offline.data.images import MEAN_COLOUR, Pixels, UnreadableImage, read_image
+from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.digests import digest
 from gkd_offline.settings.cache import ViewSpec
 
@@ -31,7 +32,8 @@ class Source:
         return np.random.default_rng([seed, int(self.digest, 16), view, purpose])
 
 
-def read_source(path: str) -> Source:
+def read_source(file: ImageFile) -> Source:
+    path = file.path
     try:
         data = Path(path).read_bytes()
     except OSError as error:

@@ -16,11 +16,11 @@ from gkd_offline.data.classes import Classes
 from gkd_offline.data.datasets import DataRef
 from gkd_offline.data.images import MAX_PIXELS, read_image, to_rgb
 from gkd_offline.data.kinds import Protocol
+from gkd_offline.devices.runtime import autocast, default_device, inference_batch
+from gkd_offline.encoders.encoder import resize_map
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.windows import Mosaic
-from gkd_offline.models.encoder import resize_map
-from gkd_offline.models.segmenter import Segmenter, load_segmenter
-from gkd_offline.runtime import autocast, default_device, inference_batch
+from gkd_offline.heads.segmenter import Segmenter, load_segmenter
 from gkd_offline.settings.tools import InferenceSettings
 
 T = TypeVar("T")

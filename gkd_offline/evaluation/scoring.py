@@ -11,12 +11,12 @@ from gkd_offline.data.datasets import Dataset
 from gkd_offline.data.images import resize_labels
 from gkd_offline.data.kinds import scaled
 from gkd_offline.data.listing import Pair
+from gkd_offline.devices.loading import read_ahead
+from gkd_offline.devices.runtime import pick_precision
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.metrics import Confusion
 from gkd_offline.evaluation.predictor import Predictor, Prepared
-from gkd_offline.loading import read_ahead
 from gkd_offline.progress import progress
-from gkd_offline.runtime import pick_precision
 
 
 def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gkd_offline.models.attention import attend
+from gkd_offline.devices.attention import attend
 from gkd_offline.settings.training import LossName
 
 

@@ -12,23 +12,23 @@ from torch import nn
 from gkd_offline.data.datasets import open_datasets
 from gkd_offline.data.images import read_size
 from gkd_offline.data.unlabelled import find_images
+from gkd_offline.devices.loading import to_device
+from gkd_offline.devices.runtime import autocast, default_device, inference_batch
+from gkd_offline.encoders.encoder import load_encoder
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.windows import window_starts
-from gkd_offline.loading import to_device
-from gkd_offline.models.encoder import load_encoder
-from gkd_offline.models.segmenter import ModelCard, Segmenter, load_segmenter
-from gkd_offline.models.teacher import Teacher
+from gkd_offline.heads.segmenter import ModelCard, Segmenter, load_segmenter
+from gkd_offline.methods.segmentation import CropMaker
+from gkd_offline.methods.selection import select_data
+from gkd_offline.methods.targets import live_targets
 from gkd_offline.recipes.graph import Step
-from gkd_offline.runtime import autocast, default_device, inference_batch
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.stages.distill import DEFAULT_STUDENT, distill_plan, make_distiller
 from gkd_offline.stages.info import cache_info
 from gkd_offline.stages.plan import plan_cache
 from gkd_offline.stages.segment import make_supervised, segment_plan
-from gkd_offline.stages.selection import select_data
 from gkd_offline.training.sampler import Draw
-from gkd_offline.training.supervised import CropMaker
-from gkd_offline.training.targets import live_targets
 
 EXPORT_SECONDS = 30
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gkd_offline.settings.base import Compute, Location, Many, Name, Names, Settings
-from gkd_offline.settings.training import LabelledData, Labels
+from gkd_offline.settings.data import LabelledData
 
 REPORT_SIGNATURE = b'name="generator" content="gkd-offline"'
 
@@ -52,11 +52,6 @@ class ExportSettings(ModelSettings):
     """The ONNX file."""
     overwrite: bool = False
     """Replace a file that holds another model."""
-
-
-class CheckSettings(Labels):
-    data: Name
-    """A folder or KIND:FOLDER[:SPLIT]."""
 
 
 class ReportSettings(Settings):

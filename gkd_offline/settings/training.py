@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gkd_offline.settings.base import Loading, Location, Many, Name, Names, Seed, Settings, flag
 from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec
+from gkd_offline.settings.data import LabelledData
 
 HeadName = Literal["mask2former", "mask2former-lite", "linear"]
 LossName = Literal["qsd", "mse"]
@@ -100,20 +101,6 @@ def _fraction(value: Any) -> Any:
         return float(Fraction(value)) if isinstance(value, str) else value
     except (ValueError, ZeroDivisionError):
         raise ValueError("write a number such as 0.25, or a fraction such as 1/16") from None
-
-
-class Labels(Settings):
-    """How a dataset's masks are read."""
-
-    classes: Location | None = None
-    """The class file of your own folder. Default: the model's classes, or a classes.txt beside the data."""
-    ignore_label: int | None = Field(None, ge=0, le=65535)
-    """The mask value that marks unlabelled pixels in your own folder. Default: 255."""
-
-
-class LabelledData(Labels):
-    skip_bad_pairs: bool = False
-    """Leave out images with no mask or a mask of another size, instead of stopping."""
 
 
 class SegmentSettings(Operation, Schedule, LabelledData):

@@ -18,7 +18,7 @@ from gkd_offline.data.listing import MissingSplit, Pair
 from gkd_offline.errors import GkdError
 from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
-from gkd_offline.settings.tools import CheckSettings
+from gkd_offline.settings.data import CheckSettings
 
 
 @command(CheckSettings, "data")

@@ -11,25 +11,25 @@ import torch
 from safetensors.torch import save
 
 from gkd_offline.cache.storage import without_secrets
+from gkd_offline.devices.loading import Batch, to_device
+from gkd_offline.devices.runtime import autocast, inference_batch, local_device, seeded
+from gkd_offline.encoders.encoder import Encoder, load_encoder
+from gkd_offline.encoders.weights import canonical_name, is_local
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.pictures import pca_colours
 from gkd_offline.files import write_bytes
-from gkd_offline.loading import Batch, to_device
+from gkd_offline.heads.segmenter import ENCODER
 from gkd_offline.losses.qsd import DistillationLoss, Weights
-from gkd_offline.models.encoder import Encoder, load_encoder
-from gkd_offline.models.segmenter import ENCODER
-from gkd_offline.models.weights import canonical_name, is_local
-from gkd_offline.runtime import autocast, inference_batch, local_device, seeded
+from gkd_offline.methods.distillation import Distiller
+from gkd_offline.methods.lessons import open_lessons
+from gkd_offline.methods.targets import BatchMaker
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.training import DistillSettings
-from gkd_offline.stages.lessons import open_lessons
-from gkd_offline.training.distiller import Distiller
 from gkd_offline.training.loop import Task, Trainer, training_accelerator
 from gkd_offline.training.optimiser import Plan, make_plan
 from gkd_offline.training.run import PICTURES, Run
 from gkd_offline.training.sampler import Draw, Sampler
-from gkd_offline.training.targets import BatchMaker
 
 DEFAULT_STUDENT = "deit_tiny_patch16_224"
 DEFAULT_IMAGE_PASSES = 80

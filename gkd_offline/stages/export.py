@@ -12,7 +12,7 @@ import torch
 from gkd_offline.data.synthetic import make_scene
 from gkd_offline.errors import GkdError
 from gkd_offline.files import atomic
-from gkd_offline.models.segmenter import FORMAT_VERSION, load_segmenter, model_fingerprint
+from gkd_offline.heads.segmenter import FORMAT_VERSION, load_segmenter, model_fingerprint
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import ExportSettings
 

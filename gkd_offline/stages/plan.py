@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from gkd_offline.building.request import Request
+from gkd_offline.building.survey import Survey
 from gkd_offline.cache.sizes import free_space
-from gkd_offline.runtime import default_device
+from gkd_offline.devices.runtime import default_device
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import BuildSettings
-from gkd_offline.stages.build import Request
-from gkd_offline.stages.survey import Survey
 
 
 @command(BuildSettings)

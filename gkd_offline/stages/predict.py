@@ -14,13 +14,13 @@ from gkd_offline.data.discovery import JOURNAL, read_journal
 from gkd_offline.data.images import read_image, read_size
 from gkd_offline.data.kinds import Protocol
 from gkd_offline.data.unlabelled import find_images
+from gkd_offline.devices.loading import read_ahead
 from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError, some
 from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import Predictor, Prepared, open_predictor
 from gkd_offline.files import append_json_line, atomic
-from gkd_offline.loading import read_ahead
-from gkd_offline.models.segmenter import model_fingerprint
+from gkd_offline.heads.segmenter import model_fingerprint
 from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import PredictSettings

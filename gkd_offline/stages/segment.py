@@ -9,25 +9,25 @@ import numpy as np
 import torch
 
 from gkd_offline.data.datasets import Dataset, datasets_fingerprint
+from gkd_offline.devices.runtime import local_device, seeded
 from gkd_offline.digests import digest_of
+from gkd_offline.encoders.encoder import Encoder, load_encoder
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.evaluation.scoring import score
 from gkd_offline.files import remove
+from gkd_offline.heads.segmenter import ENCODER, ModelCard, Segmenter
 from gkd_offline.losses.qsd import DistillationLoss, Weights
-from gkd_offline.models.encoder import Encoder, load_encoder
-from gkd_offline.models.segmenter import ENCODER, ModelCard, Segmenter
-from gkd_offline.models.teacher import Teacher
-from gkd_offline.runtime import local_device, seeded
+from gkd_offline.methods.segmentation import CropMaker, LiveDistillation, Supervised
+from gkd_offline.methods.selection import select_data
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.tools import InferenceSettings
 from gkd_offline.settings.training import SegmentSettings
-from gkd_offline.stages.selection import select_data
 from gkd_offline.training.checkpoint import load_state, read_notes, save_state
 from gkd_offline.training.loop import Task, Trainer, training_accelerator
 from gkd_offline.training.optimiser import Plan, make_plan
 from gkd_offline.training.run import Run
-from gkd_offline.training.supervised import CropMaker, LiveDistillation, Supervised
 
 log = logging.getLogger(__name__)
 BEST, LAST = "best.safetensors", "last"

@@ -29,12 +29,12 @@ def verify_cache(settings: VerifySettings) -> dict[str, Any]:
     problems = list(damaged.values())
     result: dict[str, Any] = {"shards": len(manifest.shards), "repaired": []}
     if damaged and settings.repair:
-        from gkd_offline.stages.repair import repair
+        from gkd_offline.building.repair import repair
 
         manifest, problems = repair(settings, storage, manifest, list(damaged)), []
         result["repaired"] = list(map(shard_name, damaged))
     if settings.live and not problems:
-        from gkd_offline.stages.repair import live_error
+        from gkd_offline.building.repair import live_error
 
         error, allowed = live_error(settings, storage, manifest)
         result["live_error"] = error

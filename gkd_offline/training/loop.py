@@ -15,16 +15,16 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from gkd_offline.devices.loading import default_workers, load, to_device
+from gkd_offline.devices.memory import activation_budget, kept_bytes
+from gkd_offline.devices.runtime import autocast, local_device, pick_precision, start_accelerator
+from gkd_offline.encoders.compiling import compile_blocks
+from gkd_offline.encoders.encoder import Encoder
 from gkd_offline.errors import GkdError, Interrupted
-from gkd_offline.loading import default_workers, load, to_device
-from gkd_offline.models.compiling import compile_blocks
-from gkd_offline.models.encoder import Encoder
 from gkd_offline.progress import progress
-from gkd_offline.runtime import autocast, local_device, pick_precision, start_accelerator
 from gkd_offline.settings.training import Operation
 from gkd_offline.training.checkpoint import load_state, save_state
 from gkd_offline.training.gradients import LANES, Accumulate, in_turn, side_by_side
-from gkd_offline.training.memory import activation_budget, kept_bytes
 from gkd_offline.training.meter import Meter
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.run import Run

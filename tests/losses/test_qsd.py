@@ -2,10 +2,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gkd_offline.encoders.encoder import Masking, load_encoder
 from gkd_offline.losses.qsd import DistillationLoss, Head, Weights
 from gkd_offline.losses.warm_start import RidgeFit
-from gkd_offline.models.encoder import Masking, load_encoder
-from gkd_offline.training.distiller import Distiller
+from gkd_offline.methods.distillation import Distiller
 from tests.helpers import shared
 
 

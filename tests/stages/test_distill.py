@@ -36,7 +36,7 @@ def test_a_live_teacher_gives_the_batches_of_its_cache(
     tmp_path, build, distill, teacher, scenes, mask_target, monkeypatch
 ):
     from gkd_offline.data import views
-    from gkd_offline.training import targets
+    from gkd_offline.methods import targets
 
     for module in (views, targets):  # Stored masks and fresh ones are drawn differently.
         monkeypatch.setattr(module, "random_mask", lambda rng, patches, ratio: torch.arange(patches).numpy() % 2 == 0)

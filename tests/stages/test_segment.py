@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gkd_offline as gkd
+from gkd_offline.methods.selection import select_data
 from gkd_offline.settings.training import SegmentSettings
-from gkd_offline.stages.selection import select_data
 from tests.helpers import metrics, noise, same_weights, save_image, snapshot, weights
 from tests.layouts import SIZE, halves
 

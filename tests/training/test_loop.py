@@ -9,11 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gkd_offline as gkd
-from gkd_offline.models import compiling
-from gkd_offline.models.encoder import load_encoder
+from gkd_offline.devices.memory import kept_bytes
+from gkd_offline.encoders import compiling
+from gkd_offline.encoders.encoder import load_encoder
 from gkd_offline.training.checkpoint import read_notes
 from gkd_offline.training.gradients import in_turn, side_by_side
-from gkd_offline.training.memory import kept_bytes
 from gkd_offline.training.meter import Meter
 from gkd_offline.training.optimiser import Plan, make_optimiser
 from gkd_offline.training.sampler import Sampler
@@ -75,7 +75,7 @@ def test_two_processes_build_and_train_like_one(tmp_path, build_options, build, 
         tmp_path,
         f"""
 import os, signal
-from gkd_offline.training import targets
+from gkd_offline.methods import targets
 os.chdir({str(tmp_path)!r})
 gkd.build_cache(**{build_options!r}, codec="compact", error_budget=1e-4, precision="fp32", out="two")
 gkd.build_cache(**{ {**build_options, "shard_records": 100}!r}, precision="fp32", out="single")

@@ -5,7 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gkd_offline.data.classes import IGNORE
-from gkd_offline.losses.matching import (
+from gkd_offline.devices.runtime import full_precision
+from gkd_offline.encoders.encoder import resize_map
+from gkd_offline.heads.mask2former.head import MaskPrediction
+from gkd_offline.heads.mask2former.matching import (
     CLASS_WEIGHT,
     DICE_WEIGHT,
     MASK_WEIGHT,
@@ -14,9 +17,6 @@ from gkd_offline.losses.matching import (
     matching_cost,
     sample_points,
 )
-from gkd_offline.models.encoder import resize_map
-from gkd_offline.models.mask2former.head import MaskPrediction
-from gkd_offline.runtime import full_precision
 
 NO_OBJECT_WEIGHT = 0.1
 OVERSAMPLING, IMPORTANCE = 3, 0.75

@@ -15,7 +15,7 @@ from gkd_offline.data.augment import colour_jitter
 from gkd_offline.data.images import Pixels
 from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, random_mask, read_source
-from gkd_offline.models.teacher import Teacher
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.training.sampler import Draw
 
@@ -71,7 +71,7 @@ class LiveViews:
 
     def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample:
         image, view = divmod(draw.sample, self.views) if self.views else (draw.sample, draw.position // len(self))
-        encoded = make_view(read_source(self.files[image].path), view, self.spec)
+        encoded = make_view(read_source(self.files[image]), view, self.spec)
         return Sample(decode_pixels(encoded, self.spec.pixels))
 
 

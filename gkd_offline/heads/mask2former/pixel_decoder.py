@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gkd_offline.models.encoder import as_map, as_tokens, resize_map
-from gkd_offline.models.mask2former.deformable import DeformableAttention
-from gkd_offline.models.mask2former.parts import LEVELS, FeedForward, Size, init_xavier, sine_positions
+from gkd_offline.encoders.encoder import as_map, as_tokens, resize_map
+from gkd_offline.heads.mask2former.deformable import DeformableAttention
+from gkd_offline.heads.mask2former.parts import LEVELS, FeedForward, Size, init_xavier, sine_positions
 
 GROUPS = 32
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gkd_offline.models.encoder import Encoder, VitEncoder
-from gkd_offline.runtime import autocast
+from gkd_offline.devices.runtime import autocast
+from gkd_offline.encoders.encoder import Encoder, VitEncoder
 from gkd_offline.settings.base import Precision
 
 log = logging.getLogger(__name__)

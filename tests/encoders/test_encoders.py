@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gkd_offline as gkd
-from gkd_offline.models import attention
-from gkd_offline.models.encoder import load_encoder
-from gkd_offline.models.teacher import Teacher
-from gkd_offline.models.weights import ALIASES
+from gkd_offline.devices import attention
+from gkd_offline.encoders.encoder import load_encoder
+from gkd_offline.encoders.teacher import Teacher
+from gkd_offline.encoders.weights import ALIASES
 from gkd_offline.settings.cache import ViewSpec
 from tests.helpers import real_weights, relative_error, save_model, shared
 

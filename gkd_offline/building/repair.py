@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
+from gkd_offline.building.extraction import Extractor
+from gkd_offline.building.request import load_teacher
 from gkd_offline.cache.manifest import MANIFEST, Manifest, refuse_if_changed
 from gkd_offline.cache.reader import Cache
 from gkd_offline.cache.sources import match_sources
 from gkd_offline.cache.storage import Storage
 from gkd_offline.cache.writer import Writer
 from gkd_offline.data.unlabelled import ImageFile, find_images
+from gkd_offline.devices.runtime import default_device
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
 from gkd_offline.files import claim
-from gkd_offline.models.teacher import Teacher
-from gkd_offline.runtime import default_device
 from gkd_offline.settings.cache import VerifySettings
-from gkd_offline.stages.build import load_teacher
-from gkd_offline.stages.extraction import Extractor
 
 PRECISION_ALLOWANCE = 0.01
 """Relative squared error allowed for the teacher's arithmetic, on top of the codec's."""

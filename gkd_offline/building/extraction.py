@@ -21,11 +21,11 @@ from gkd_offline.cache.writer import Writer
 from gkd_offline.data.images import UnreadableImage
 from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, read_source, stored_masks
+from gkd_offline.devices.loading import Batch, default_workers, load
+from gkd_offline.devices.runtime import inference_batch
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
-from gkd_offline.loading import Batch, default_workers, load
-from gkd_offline.models.teacher import Teacher
 from gkd_offline.progress import progress
-from gkd_offline.runtime import inference_batch
 from gkd_offline.settings.cache import CacheSpec
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def make_views(spec: CacheSpec, skip_unreadable: bool, jobs: Sequence[Job]) -> B
         source = None
         if job.known is None or job.known.digest:
             try:
-                source = read_source(job.file.path)
+                source = read_source(job.file)
             except UnreadableImage as error:
                 if job.known is not None:
                     raise

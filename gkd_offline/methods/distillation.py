@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from gkd_offline.data.augment import apply_colour
-from gkd_offline.loading import Batch
+from gkd_offline.devices.loading import Batch
+from gkd_offline.devices.runtime import full_precision
+from gkd_offline.encoders.encoder import Encoder, Masking
 from gkd_offline.losses.qsd import DistillationLoss
 from gkd_offline.losses.warm_start import RidgeFit
-from gkd_offline.models.encoder import Encoder, Masking
-from gkd_offline.runtime import full_precision
 
 
 class Distiller(nn.Module):

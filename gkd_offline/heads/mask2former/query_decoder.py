@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gkd_offline.models.encoder import as_tokens, resize_map
-from gkd_offline.models.mask2former.parts import LEVELS, FeedForward, Size, init_xavier
+from gkd_offline.encoders.encoder import as_tokens, resize_map
+from gkd_offline.heads.mask2former.parts import LEVELS, FeedForward, Size, init_xavier
 
 
 class Attention(nn.Module):

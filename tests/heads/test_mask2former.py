@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from benchmarks.reference import TransformersHead
-from gkd_offline.losses.segmentation import mask_loss
-from gkd_offline.models.mask2former.deformable import sample_grids, sample_rows
-from gkd_offline.models.mask2former.head import Mask2Former, MaskPrediction
-from gkd_offline.models.mask2former.parts import Size
+from gkd_offline.heads.mask2former.deformable import sample_grids, sample_rows
+from gkd_offline.heads.mask2former.head import Mask2Former, MaskPrediction
+from gkd_offline.heads.mask2former.loss import mask_loss
+from gkd_offline.heads.mask2former.parts import Size
 
 RENAMES = [
     (r"input_projections\.(\d)\.0", r"inputs.\1.conv"),

@@ -11,10 +11,10 @@ from timm.layers import resample_patch_embed
 from timm.models import save_for_hf
 from torch import Tensor, nn
 
+from gkd_offline.devices.attention import fastest_attention
+from gkd_offline.encoders.weights import FORMAT_VERSION, create_model
 from gkd_offline.errors import GkdError
 from gkd_offline.files import atomic
-from gkd_offline.models.attention import fastest_attention
-from gkd_offline.models.weights import FORMAT_VERSION, create_model
 from gkd_offline.settings.cache import Resize
 
 DINOV2_GRID = 37

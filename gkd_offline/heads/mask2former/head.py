@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from gkd_offline.models.encoder import resize_map
-from gkd_offline.models.mask2former.parts import Size
-from gkd_offline.models.mask2former.pixel_decoder import PixelDecoder
-from gkd_offline.models.mask2former.query_decoder import QueryDecoder
-from gkd_offline.runtime import full_precision
+from gkd_offline.devices.runtime import full_precision
+from gkd_offline.encoders.encoder import resize_map
+from gkd_offline.heads.mask2former.parts import Size
+from gkd_offline.heads.mask2former.pixel_decoder import PixelDecoder
+from gkd_offline.heads.mask2former.query_decoder import QueryDecoder
 
 
 class MaskPrediction(NamedTuple):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from gkd_offline.digests import digest, digest_of
+from gkd_offline.encoders.encoder import Encoder, Features, as_map, load_encoder, resize_map
 from gkd_offline.errors import GkdError
 from gkd_offline.files import read_versioned, write_bytes, write_json
-from gkd_offline.models.encoder import Encoder, Features, as_map, load_encoder, resize_map
-from gkd_offline.models.mask2former.head import Mask2Former, MaskPrediction
-from gkd_offline.models.mask2former.parts import SIZES
+from gkd_offline.heads.mask2former.head import Mask2Former, MaskPrediction
+from gkd_offline.heads.mask2former.parts import SIZES
 from gkd_offline.settings.base import Settings
 from gkd_offline.settings.cache import Resize
 from gkd_offline.settings.training import HeadName

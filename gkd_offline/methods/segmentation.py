@@ -13,11 +13,11 @@ from gkd_offline.data.checks import read_pair
 from gkd_offline.data.classes import IGNORE
 from gkd_offline.data.labels import LabelMap
 from gkd_offline.data.listing import Pair
+from gkd_offline.encoders.teacher import Teacher
+from gkd_offline.heads.mask2former.head import MaskPrediction
+from gkd_offline.heads.mask2former.loss import linear_loss, mask_loss, point_count
+from gkd_offline.heads.segmenter import Segmenter
 from gkd_offline.losses.qsd import DistillationLoss
-from gkd_offline.losses.segmentation import linear_loss, mask_loss, point_count
-from gkd_offline.models.mask2former.head import MaskPrediction
-from gkd_offline.models.segmenter import Segmenter
-from gkd_offline.models.teacher import Teacher
 from gkd_offline.training.sampler import Draw
 
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from gkd_offline.cache.reader import Cache, open_cache
 from gkd_offline.data.unlabelled import find_images
+from gkd_offline.devices.loading import Batch
 from gkd_offline.digests import files_fingerprint
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
-from gkd_offline.loading import Batch
-from gkd_offline.models.teacher import Teacher
+from gkd_offline.methods.targets import CachedViews, LiveViews, Views, cached_targets, live_targets
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.training import DistillSettings
-from gkd_offline.training.targets import CachedViews, LiveViews, Views, cached_targets, live_targets
 
 
 @dataclass(frozen=True)

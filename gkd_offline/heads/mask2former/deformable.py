@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor, nn
 
-from gkd_offline.models.mask2former.parts import LEVELS, Size, init_xavier
-from gkd_offline.runtime import full_precision
+from gkd_offline.devices.runtime import full_precision
+from gkd_offline.heads.mask2former.parts import LEVELS, Size, init_xavier
 
 
 def sample_grids(values: Tensor, sides: list[int], where: Tensor, weights: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ import logging
 import torch
 from torch import Tensor
 
+from gkd_offline.devices.runtime import autocast, has_bf16, pick_precision
+from gkd_offline.encoders.encoder import Masking, VitEncoder, load_encoder
+from gkd_offline.encoders.weights import canonical_name
 from gkd_offline.errors import GkdError
-from gkd_offline.models.encoder import Masking, VitEncoder, load_encoder
-from gkd_offline.models.weights import canonical_name
-from gkd_offline.runtime import autocast, has_bf16, pick_precision
 from gkd_offline.settings.base import Precision
 from gkd_offline.settings.cache import ViewSpec
 

@@ -9,14 +9,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from gkd_offline.building.extraction import Encoded, Extractor, make_views, run_teacher
 from gkd_offline.cache.codecs import Axes, Codec, make_codec
 from gkd_offline.cache.manifest import Slot
 from gkd_offline.cache.shards import feature_bytes
 from gkd_offline.cache.sizes import fitting_views, predicted_bytes, spread
+from gkd_offline.devices.loading import Batch, default_workers, to_device
 from gkd_offline.errors import GkdError
-from gkd_offline.loading import Batch, default_workers, to_device
 from gkd_offline.settings.cache import BuildSettings, CacheSpec
-from gkd_offline.stages.extraction import Encoded, Extractor, make_views, run_teacher
 from gkd_offline.units import human_bytes
 
 PIXEL_SAMPLE = 48

@@ -1,0 +1,1 @@
+"""Filling a cache: the one place where a teacher and a cache meet."""

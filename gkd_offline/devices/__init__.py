@@ -1,0 +1,1 @@
+"""The device: its precision, its memory, its loader workers and the CPU's fast attention."""

@@ -1,0 +1,1 @@
+"""Segmentation heads, each with its layers, its loss and its scores."""

@@ -1,1 +1,0 @@
-"""Encoders, segmentation heads and the segmenter that joins them."""
