@@ -1,14 +1,12 @@
 """Reading a recipe: its variables, its stages, what it extends, and the overrides given with --set."""
 
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from gkd_offline.errors import GkdError, suggestion
-from gkd_offline.files import read_yaml
+from gkd_offline.files import parse_yaml, read_yaml
 from gkd_offline.settings.base import Settings
 from gkd_offline.settings.cache import BuildSettings
 from gkd_offline.settings.tools import EvalSettings, ExportSettings
@@ -33,6 +31,7 @@ KINDS = {
 _KEYS = ("description", "extends", "vars", "stages")
 MAX_DEPTH = 16
 MAX_RUNS = 10_000
+MAX_CHARACTERS = 8192
 
 
 @dataclass
@@ -49,35 +48,57 @@ class Recipe:
     description: str
     variables: dict[str, Any]
     stages: dict[str, Stage]
+    _filled: dict[str, Any] = field(default_factory=dict, init=False)
 
     def reference(self, value: Any) -> tuple[str, str] | None:
         """The stage and the variant that `$stage` or `$stage.variant` names."""
-        stage, _, variant = str(value).removeprefix("$").partition(".")
-        return (stage, variant) if isinstance(value, str) and value[:1] == "$" and stage in self.stages else None
+        if not (isinstance(value, str) and value.startswith("$")):
+            return None
+        stage, _, variant = value[1:].partition(".")
+        return (stage, variant) if stage in self.stages else None
 
     def substitute(self, value: Any, depth: int = 0) -> Any:
         """Fill in variables. A value that is just `$name` keeps the variable's type."""
         if depth > MAX_DEPTH:
-            raise GkdError(f"{self.name}: {str(value)[:80]} refers to itself.")
+            raise GkdError(f"{self.name}: {str(value)[:80]} refers to itself, or is nested over {MAX_DEPTH} levels.")
         if isinstance(value, list):
-            items = [self.substitute(item, depth + 1) for item in value]
-            flat = [part for item in items for part in (item if isinstance(item, list) else [item])]
-            if len(flat) > MAX_RUNS:
-                raise GkdError(f"{self.name}: a list is over the limit of {MAX_RUNS} entries.")
-            return flat
+            return self._flat_list(value, depth + 1)
         if not isinstance(value, str) or self.reference(value):
             return value
         if value[:1] == "$" and value[1:] in self.variables:
-            return self.substitute(self.variables[value[1:]], depth + 1)
-        template = string.Template(value)
-        for name in template.get_identifiers():
-            if name not in self.variables:
-                hint = suggestion(name, [*self.variables, *self.stages])
-                raise GkdError(
-                    f"{self.name}: ${name} is not a variable or a whole stage.{hint} Write $$ for a plain $."
-                )
-        filled = {name: self.substitute(self.variables[name], depth + 1) for name in template.get_identifiers()}
-        return template.safe_substitute(filled)
+            return self._variable(value[1:], depth + 1)
+        return self._text(value, depth + 1)
+
+    def _variable(self, name: str, depth: int) -> Any:
+        """Each is filled in once, or variables that name each other many times would take for ever."""
+        if name not in self.variables:
+            hint = suggestion(name, [*self.variables, *self.stages])
+            raise GkdError(f"{self.name}: ${name} is not a variable or a whole stage.{hint} Write $$ for a plain $.")
+        if name not in self._filled:
+            self._filled[name] = self.substitute(self.variables[name], depth)
+        return self._filled[name]
+
+    def _flat_list(self, items: list[Any], depth: int) -> list[Any]:
+        flat: list[Any] = []
+        for item in items:
+            filled = self.substitute(item, depth)
+            flat += filled if isinstance(filled, list) else [filled]
+            if len(flat) > MAX_RUNS:
+                raise GkdError(f"{self.name}: a list is over the limit of {MAX_RUNS} entries.")
+        return flat
+
+    def _text(self, text: str, depth: int) -> str:
+        template = string.Template(self._short(text))
+        filled = {name: self._variable(name, depth) for name in template.get_identifiers()}
+        for name, value in filled.items():
+            if isinstance(value, list | dict):
+                raise GkdError(f"{self.name}: ${name} holds several values, so it cannot be part of '{text[:80]}'.")
+        return self._short(template.safe_substitute(filled))
+
+    def _short(self, text: str) -> str:
+        if len(text) > MAX_CHARACTERS:
+            raise GkdError(f"{self.name}: '{text[:40]}...' is over the limit of {MAX_CHARACTERS} characters.")
+        return text
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -146,10 +167,8 @@ def _override(recipe: Recipe, text: str) -> None:
     target, equals, raw = text.partition("=")
     if not equals:
         raise GkdError(f"--set {text} needs the form NAME=VALUE or STAGE.KEY=VALUE.")
-    try:  # Settings convert their own text, so only lists and null need YAML.
-        value = yaml.safe_load(raw) if raw.startswith("[") or raw == "null" else raw
-    except yaml.YAMLError:
-        raise GkdError(f"--set {text}: write a list as [a, b].") from None
+    # Settings convert their own text, so only lists and null need YAML.
+    value = parse_yaml(raw, f"--set {target}, a list such as [a, b],") if raw[:1] == "[" or raw == "null" else raw
     owner, dot, key = target.partition(".")
     key = key.replace("-", "_")
     stages = [stage for name, stage in recipe.stages.items() if owner in (name, stage.kind)]
