@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from gkd_offline.cache.storage import Folder, Storage
+from gkd_offline.cache.storage import Folder, Missing, Storage
 from gkd_offline.errors import GkdError
 from gkd_offline.files import parse_versioned, write_bytes
 from gkd_offline.settings.base import Settings
@@ -152,7 +152,7 @@ def read_manifest(storage: Storage) -> Manifest:
     name = f"{storage.label}/{MANIFEST}"
     try:
         document = parse_versioned(storage.read_all(MANIFEST), name, FORMAT_VERSION)
-    except (FileNotFoundError, NotADirectoryError):
+    except Missing:
         raise GkdError(f"{storage.label} is not a cache: it has no {MANIFEST}. Run `gkd-cache build`.") from None
     try:
         return Manifest.parse(document)

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import imagecodecs
@@ -14,10 +15,10 @@ from torch.utils.data import Dataset
 from gkd_offline.cache.codecs import Axes, Parts, make_codec
 from gkd_offline.cache.containers import CONTAINERS
 from gkd_offline.cache.fields import record_fields, variant_prefix
-from gkd_offline.cache.index import checksum_of, crc32, row_size, unpack_row
+from gkd_offline.cache.index import checksum_of, has_crc, is_sound_row, row_size, unpack_row
 from gkd_offline.cache.manifest import CODEC_TABLES, Manifest, Slot, read_manifest, refuse_incomplete, shard_name
 from gkd_offline.cache.sources import SourceImage, decode_sources
-from gkd_offline.cache.storage import Storage, open_storage
+from gkd_offline.cache.storage import Damaged, Storage, open_storage, repair_advice
 from gkd_offline.data.images import Pixels
 from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError
@@ -52,12 +53,9 @@ def decode_pixels(data: Any, kind: str) -> Pixels:
 def read_checked(storage: Storage, manifest: Manifest, name: str) -> bytes:
     """One of the small files beside the manifest."""
     try:
-        data = storage.read_all(name)
-    except FileNotFoundError:
-        data = b""
-    if checksum_of(data) != manifest.files.get(name):
-        raise GkdError(f"{storage.label}/{name} is missing or damaged. Restore it from a copy, or build again.")
-    return data
+        return storage.read_all(name, lambda data: checksum_of([bytes(data)]) == manifest.files.get(name))
+    except Damaged as damage:
+        raise GkdError(f"{storage.label}: {damage}. {repair_advice(storage)}") from None
 
 
 def read_axes(storage: Storage, manifest: Manifest) -> Axes | None:
@@ -127,22 +125,21 @@ class Cache(Dataset[Record]):
         shard, sizes, length = shard_name(number), self._sizes[number].tolist(), row_size(len(self._fields))
         values = {}
         try:
-            found, extents = unpack_row(self.storage.read(f"{shard}.idx", row * length, (row + 1) * length, sizes[-1]))
+            index_row = self.storage.read(f"{shard}.idx", row * length, (row + 1) * length, sizes[-1], is_sound_row)
+            found, extents = unpack_row(index_row)
             if found != slot:
-                raise OSError("its index belongs to another shard")
+                raise Damaged("its index belongs to another shard")
             for name in names or self._fields:
                 field, column = self._fields[name], self._columns[name]
                 start, stop, offset, size, crc = extents[column]
                 if not start <= offset < offset + size <= stop <= sizes[column]:
-                    raise OSError("its index points outside its files")
-                span = self.storage.read(shard + self._files[column], start, stop, sizes[column])
-                if crc32(span) != crc:
-                    raise OSError(f"{shard}{self._files[column]} fails its checksum")
+                    raise Damaged("its index points outside its files")
+                span = self.storage.read(shard + self._files[column], start, stop, sizes[column], partial(has_crc, crc))
                 value = np.frombuffer(span, np.uint8, size, offset - start).view(field.dtype)
                 values[name] = np.require(value.reshape(field.shape or -1), requirements="A")
         except (OSError, ValueError) as error:
             where = self.storage.label
-            raise GkdError(f"{shard} of {where} is damaged: {error}. Run `gkd-cache verify --repair`.") from None
+            raise GkdError(f"{shard} of {where} is damaged: {error}. {repair_advice(self.storage)}") from None
         return values
 
     def sources(self) -> list[SourceImage]:
@@ -150,8 +147,18 @@ class Cache(Dataset[Record]):
 
     def fingerprint(self) -> str:
         """The same for a copy of this cache, for another container, and after more views are added."""
+        return self._fingerprint(self._manifest.content)
+
+    def fingerprints(self) -> dict[str, int]:
+        """Every fingerprint that the cache has had as images were added, with its `images` at that time."""
+        counts = {block.first_image for block in self._manifest.blocks} - {0}
+        digests = [source.digest for source in self.sources()] if counts else []
+        earlier = {self._fingerprint(digest_of(digests[:n])): sum(map(bool, digests[:n])) for n in sorted(counts)}
+        return {**earlier, self.fingerprint(): self.images}
+
+    def _fingerprint(self, content: str) -> str:
         spec = self.spec.model_dump(exclude={"views", "format", "shard_records"})
-        return digest_of([spec, self.teacher.fingerprint, self._manifest.content, self._manifest.earlier_error])
+        return digest_of([spec, self.teacher.fingerprint, content, self._manifest.earlier_error])
 
 
 def open_cache(path: str | os.PathLike[str]) -> Cache:

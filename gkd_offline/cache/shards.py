@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from gkd_offline.cache.codecs import Codec, Parts
 from gkd_offline.cache.containers import CONTAINERS
 from gkd_offline.cache.fields import record_fields, variant_prefix
-from gkd_offline.cache.index import Extent, crc32, pack_row, stored_crc
+from gkd_offline.cache.index import Extent, checksum_of, crc32, pack_row
 from gkd_offline.cache.manifest import Manifest, Shard, Slot, shard_name
-from gkd_offline.cache.storage import Folder
+from gkd_offline.cache.storage import pieces_of
 from gkd_offline.files import atomic, write_bytes
 
 
@@ -52,9 +52,7 @@ def write_shard(folder: Path, plan: Manifest, codec: Codec, number: int, records
             extents.update(_measure(folder / (name + file), sorted(entries), records))
     rows = (pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in plan.slots(number))
     write_bytes(written[0], b"".join(rows))
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in written}
-    storage = Folder(folder)
-    files = {file: (size, stored_crc(storage, file, size)) for file, size in sizes.items()}
+    files = {file.relative_to(folder).as_posix(): checksum_of(pieces_of(file)) for file in written}
     return Shard(records=len(records), feature_bytes=sum(map(feature_bytes, records.values())), files=files)
 
 

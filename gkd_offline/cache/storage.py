@@ -1,13 +1,48 @@
-"""Reading byte ranges of a cache's files, from a folder or a URL."""
+"""Reading the bytes of a cache's files, from a folder or a URL."""
 
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from gkd_offline.errors import GkdError
+
+PIECE = 8 << 20
+Check = Callable[[bytes | bytearray], bool]
+
+
+class Damaged(OSError):
+    """A file is missing, or does not hold what it should. Failing to reach it is another error."""
+
+
+class Missing(Damaged):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is missing")
+
+
+class Storage(Protocol):
+    """Reads take their checks along, so that a URL can tell a fault on the wire from one in the file."""
+
+    label: str
+    """The location, safe to print."""
+    remote: bool
+
+    def read_all(self, name: str, check: Check | None = None) -> bytes:
+        """A small file, whole."""
+
+    def read(self, name: str, start: int, stop: int, size: int, check: Check) -> bytearray:
+        """Bytes `start` to `stop` of a file that must be `size` long."""
+
+    def scan(self, name: str, size: int, check: Callable[[Iterator[bytes]], bool]) -> None:
+        """Pass a file that must be `size` long through `check`, in pieces."""
+
+
+def confirm(name: str, sound: bool) -> None:
+    if not sound:
+        raise Damaged(f"{name} fails its checksum")
 
 
 class Folder:
@@ -18,83 +53,73 @@ class Folder:
     def __init__(self, location: str | Path) -> None:
         self.label = os.path.abspath(location)
 
-    def read_all(self, name: str) -> bytes:
-        return Path(self.label, name).read_bytes()
-
-    def read(self, name: str, start: int, stop: int, size: int) -> bytearray:
-        """Bytes `start` to `stop` of a file that must be `size` long."""
-        with open(f"{self.label}/{name}", "rb", buffering=0) as file:
-            if (actual := os.fstat(file.fileno()).st_size) != size:
-                raise OSError(f"{name} has {actual} bytes, not {size}")
-            data = bytearray(stop - start)
-            file.seek(start)
-            file.readinto(data)
+    def read_all(self, name: str, check: Check | None = None) -> bytes:
+        try:
+            data = Path(self.label, name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(name) from None
+        confirm(name, check is None or check(data))
         return data
 
-    def size(self, name: str) -> int:
-        return os.stat(f"{self.label}/{name}").st_size
+    def read(self, name: str, start: int, stop: int, size: int, check: Check) -> bytearray:
+        data = bytearray(stop - start)
+        with open(self._path_of(name, size), "rb", buffering=0) as file:
+            file.seek(start)
+            file.readinto(data)
+        confirm(name, check(data))
+        return data
 
+    def scan(self, name: str, size: int, check: Callable[[Iterator[bytes]], bool]) -> None:
+        confirm(name, check(pieces_of(self._path_of(name, size))))
 
-class Url:
-    """Any fsspec URL. fsspec keeps one file system for each process, so workers open their own."""
-
-    remote = True
-
-    def __init__(self, location: str) -> None:
-        self._url = location.rstrip("/")
-        self.label = without_secrets(self._url)
-
-    def _call(self, method: str, name: str, **arguments: int) -> Any:
+    def has_all(self, files: Mapping[str, tuple[int, int]]) -> bool:
+        """Whether every file is there with its size. It reads no data."""
         try:
-            import fsspec
+            return all(self._path_of(name, size) for name, (size, _) in files.items())
+        except Damaged:
+            return False
 
-            system, path = fsspec.url_to_fs(f"{self._url}/{name}")
-            return getattr(system, method)(path, **arguments)
-        except ImportError as error:
-            raise GkdError(f"{self.label} needs the remote extra: pip install '.[remote]' ({error}).") from None
-        except FileNotFoundError:
-            raise FileNotFoundError(f"{name} is missing, or the server cannot be reached") from None
-        except Exception as error:  # Each file system raises its own client's errors.
-            reason = str(error).replace(self._url, self.label)
-            raise GkdError(f"Cannot read {self.label}/{name}: {type(error).__name__}: {reason}") from None
-
-    def read_all(self, name: str) -> bytes:
-        return self._call("cat_file", name)
-
-    def read(self, name: str, start: int, stop: int, size: int) -> bytearray:
-        data = self._call("cat_file", name, start=start, end=stop)
-        return bytearray(data[start:stop] if len(data) == size else data)  # Some servers ignore ranges.
-
-    def size(self, name: str) -> int:
-        return self._call("size", name)
+    def _path_of(self, name: str, size: int) -> str:
+        path = f"{self.label}/{name}"
+        try:
+            actual = os.stat(path).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(name) from None
+        if actual != size:
+            raise Damaged(f"{name} has {actual} bytes, not {size}")
+        return path
 
 
-Storage = Folder | Url
+def pieces_of(path: str | Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(PIECE), b"")
 
 
 def without_secrets(location: str) -> str:
     """A location that is safe to print and store: no password and no query."""
     if "://" not in location:
         return location
-    parts = urlsplit(location)
+    try:
+        parts = urlsplit(location)
+        if "@" in location:
+            _ = parts.port  # A / ? or # in a password leaves its first half here, where it would be printed.
+    except ValueError:
+        raise GkdError("The cache's URL has no valid host and port. Percent-encode any password in it.") from None
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+
+
+def repair_advice(storage: Storage) -> str:
+    if storage.remote:
+        return "Upload it again, or run `gkd-cache verify --repair` on a local copy."
+    return f"Run `gkd-cache verify --repair {shlex.quote(storage.label)}`."
 
 
 def open_storage(location: str | os.PathLike[str]) -> Storage:
     location = os.path.expanduser(location)
     if re.match(r"\w+://", location):
+        from gkd_offline.cache.remote import Url
+
         return Url(location)
     if location.startswith("pipe:"):
         raise GkdError("pipe: URLs run a shell command, so they are refused. Give a folder or an fsspec URL.")
     return Folder(location)
-
-
-def wrong_size(storage: Storage, files: Mapping[str, tuple[int, int]]) -> str | None:
-    """What is wrong with the first file that is missing or has another size. It reads no data."""
-    for name, (size, _) in files.items():
-        try:
-            if (actual := storage.size(name)) != size:
-                return f"{name} has {actual} bytes, not {size}"
-        except FileNotFoundError:
-            return f"{name} is missing"
-    return None

@@ -82,7 +82,7 @@ class Writer:
             raise GkdError("None of the images could be read.")
         listing = encode_sources(ordered)
         files = {name: value for name, value in self.plan.files.items() if not name.endswith(".jsonl")}
-        files[self.plan.images_file] = checksum_of(listing)
+        files[self.plan.images_file] = checksum_of([listing])
         manifest = Manifest.parse(
             {
                 **dict(self.plan),
@@ -128,6 +128,6 @@ def begin(folder: Path, plan: Manifest, axes: Axes | None) -> Manifest:
         plan.write(folder)
         if axes is not None and CODEC_TABLES not in plan.files:
             write_bytes(folder / CODEC_TABLES, tables := axes.to_bytes())
-            plan = plan.model_copy(update={"files": {CODEC_TABLES: checksum_of(tables)}})
+            plan = plan.model_copy(update={"files": {CODEC_TABLES: checksum_of([tables])}})
             plan.write(folder)
     return plan

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gkd_offline.cache.manifest import Manifest, read_manifest
-from gkd_offline.cache.storage import Storage, open_storage, wrong_size
+from gkd_offline.cache.storage import Folder, Storage, open_storage
 from gkd_offline.settings.base import command
 from gkd_offline.settings.cache import InfoSettings
 
@@ -18,7 +18,7 @@ def cache_info(settings: InfoSettings) -> dict[str, Any]:
 def describe(storage: Storage, manifest: Manifest) -> dict[str, Any]:
     spec = manifest.spec
     file_lists = [manifest.files, *(shard.files for shard in manifest.shards)]
-    whole = storage.remote or not any(wrong_size(storage, files) for files in file_lists)
+    whole = not isinstance(storage, Folder) or all(map(storage.has_all, file_lists))
     records = sum(shard.records for shard in manifest.shards)
     feature_bytes = sum(shard.feature_bytes for shard in manifest.shards)
     values = records * (1 + spec.masked_views) * (1 + spec.patches) * manifest.teacher.width

@@ -1,11 +1,10 @@
 """`gkd-cache verify`. Checking checksums loads neither torch nor the teacher."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from gkd_offline.cache.index import stored_crc
-from gkd_offline.cache.manifest import Checksum, read_manifest, refuse_incomplete, shard_name
-from gkd_offline.cache.storage import Storage, open_storage, wrong_size
+from gkd_offline.cache.index import find_damage
+from gkd_offline.cache.manifest import read_manifest, refuse_incomplete, shard_name
+from gkd_offline.cache.storage import open_storage
 from gkd_offline.errors import GkdError
 from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
@@ -18,12 +17,12 @@ def verify_cache(settings: VerifySettings) -> dict[str, Any]:
     storage = open_storage(settings.cache)
     manifest = read_manifest(storage)
     refuse_incomplete(storage, manifest)
-    if problem := _damage(storage, manifest.files):
+    if problem := find_damage(storage, manifest.files):
         raise GkdError(f"{storage.label}: {problem}. It cannot be repaired: restore it from a copy, or build again.")
     damaged = {}
     with progress("verify", len(manifest.shards), "shard") as bar:
         for number, shard in enumerate(manifest.shards):
-            if problem := _damage(storage, shard.files):
+            if problem := find_damage(storage, shard.files):
                 damaged[number] = problem
             bar.update()
     problems = list(damaged.values())
@@ -41,8 +40,3 @@ def verify_cache(settings: VerifySettings) -> dict[str, Any]:
         if not error <= allowed:
             problems.append(f"a record differs from the live teacher by {error:.2%}, and {allowed:.2%} is allowed")
     return {"ok": not problems, "problems": problems, **result}
-
-
-def _damage(storage: Storage, files: Mapping[str, Checksum]) -> str | None:
-    failing = (name for name, (size, crc) in files.items() if stored_crc(storage, name, size) != crc)
-    return wrong_size(storage, files) or next((f"{name} fails its checksum" for name in failing), None)

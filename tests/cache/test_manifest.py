@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gkd_offline as gkd
-from gkd_offline.cache.index import Extent, pack_row, unpack_row
+from gkd_offline.cache.index import Extent, is_sound_row, pack_row, unpack_row
 from gkd_offline.cache.manifest import Manifest, Slot, TeacherInfo
 from gkd_offline.settings.cache import CacheSpec
 
@@ -36,10 +36,10 @@ def test_every_slot_has_one_place_however_the_cache_grew(growth, shard_records):
 @given(st.lists(st.builds(Extent, *[st.integers(0, 2**32 - 1)] * 5), min_size=1, max_size=5), st.data())
 def test_index_rows_round_trip_and_notice_any_flipped_bit(extents, data):
     row = bytearray(pack_row(Slot(3, 1), extents))
+    assert is_sound_row(row)
     assert unpack_row(row) == ((3, 1), extents)
     row[data.draw(st.integers(0, len(row) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    with pytest.raises(OSError, match="checksum"):
-        unpack_row(row)
+    assert not is_sound_row(row)
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,117 @@
 """Training from real servers on loopback."""
 
-import functools
-import http.server
+import gc
 import json
 import shutil
 import socket
 import subprocess
-import threading
+import tempfile
 import time
 
 import fsspec
 import pytest
 
 import gkd_offline as gkd
-from tests.helpers import same_records, same_weights, weights
+from gkd_offline.cache import remote, retrying
+from tests.cache.server import FAULTS, serving
+from tests.helpers import cli, same_records, same_weights, snapshot, weights
+
+SIGNED = "?expires=9&signature=hunter2%2Fa%2Bb%3D"
 
 
-def test_http_without_ranges_and_no_password_is_stored(tmp_path, cache, distill, encoder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=cache.parent)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://reader:hunter2@127.0.0.1:{server.server_port}/{cache.name}"
-        same_records(url, cache)
-        run = distill(tmp_path / "run", cache=url)
-        with pytest.raises(gkd.GkdError, match="not a cache") as error:
-            gkd.open_cache(url + "-absent")
-        server.shutdown()
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0.001)
+
+
+def test_a_server_that_fails_one_request_in_ten_gives_the_same_weights(tmp_path, cache, distill, encoder, monkeypatch):
+    monkeypatch.setattr(remote, "SILENCE", 0.3)
+    with serving(cache, FAULTS, every=10) as server:
+        run = distill(tmp_path / "run", cache=server.url, workers=2)
+    assert set(server.failures) == set(FAULTS)
     assert same_weights(weights(run), weights(encoder))
-    assert "hunter2" not in (run / "run.json").read_text() + str(error.value)
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "stall"])
+@pytest.mark.parametrize("ranges", [True, False])
+def test_verify_calls_no_sound_file_damaged(small, fault, ranges):
+    with serving(small, [fault], every=3, ranges=ranges) as server:
+        assert gkd.verify_cache(server.url)["ok"]
+        same_records(server.url, small)
+    assert len(server.failures) > 2
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, build):
+    return build(tmp_path_factory.mktemp("small"), limit=3, format="hdf5", codec="compact")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (None, "is missing"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "fails its checksum"),
+        (lambda data: data[:600], "does not have"),
+        (lambda data: data + b"0", "does not have"),
+    ],
+)
+def test_damage_on_the_server_is_still_found(tmp_path, monkeypatch, small, change, message, ranges):
+    monkeypatch.setattr(remote, "PIECE", 4000)
+    shard = shutil.copytree(small, tmp_path / "cache") / "shards/000001.h5"
+    shard.write_bytes(change(shard.read_bytes())) if change else shard.unlink()
+    with serving(tmp_path / "cache", ranges=ranges) as server:
+        (problem,) = gkd.verify_cache(server.url)["problems"]
+    assert problem.startswith(f"shards/000001.h5 {message}")
+
+
+def test_a_server_that_stays_down_is_not_taken_for_damage(monkeypatch, small):
+    monkeypatch.setattr(retrying, "PATIENCE", 0.2)
+    monkeypatch.setattr(retrying, "FIRST_PATIENCE", 0.2)
+    with serving(small) as server:
+        cache = gkd.open_cache(server.url + SIGNED)
+        server.faults, server.every = ["503"], 1
+        for action in (lambda: cache[0], lambda: gkd.verify_cache(server.url + SIGNED)):
+            with pytest.raises(gkd.GkdError, match=r"HTTP 503.*Check the server") as error:
+                action()
+            assert "hunter2" not in str(error.value)
+        server.faults = ["drop"]
+        with pytest.raises(gkd.GkdError, match="Check the server"):
+            cache[0]
+        server.faults = []
+        assert cache[0].view == 0
+
+
+def test_a_server_without_ranges_sends_each_file_once(tmp_path, monkeypatch, small):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with serving(small, ranges=False) as server:
+        same_records(server.url, small)
+        shards = [path for path in server.requests if "shards" in path]
+        assert len(shards) == len(set(shards)) == 4
+        gc.collect()
+        assert not list(tmp_path.iterdir())
+        cache, usage = gkd.open_cache(server.url), shutil.disk_usage(tmp_path)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=usage.free // 3))
+        with pytest.raises(gkd.GkdError, match="supports Range"):
+            cache[0]
+
+
+def test_a_query_reaches_the_server_as_typed_and_no_secret_is_printed_or_stored(tmp_path, cache, student):
+    with serving(cache, query=SIGNED) as server:
+        url = server.url.replace("//", "//reader:hunter2@")
+        results = [
+            cli("gkd-distill", "--cache", url + SIGNED, "--student", student, "--steps", 1, "--out", tmp_path / "run"),
+            cli("gkd-cache", "convert", f"{url}/{SIGNED}", "--out", tmp_path / "copy", "--format", "hdf5"),
+            cli("gkd-cache", "info", url + SIGNED, "--json"),
+            cli("gkd-cache", "info", f"{url}/absent{SIGNED}"),
+            cli("gkd-cache", "info", f"{url}?signature=hunter2-expired"),
+            cli("gkd-cache", "info", server.url.replace("//", "//reader:hunter2/b@")),
+        ]
+    assert [result.exit_code for result in results] == [0, 0, 0, 1, 1, 1]
+    for result, message in zip(results[3:], ["is not a cache", "HTTP 403", "Percent-encode"], strict=True):
+        assert message in result.stderr
+    assert not any("hunter2" in result.output for result in results)
+    assert not any(b"hunter2" in data for _, data in snapshot(tmp_path).values())
 
 
 def free_ports(count):

@@ -61,8 +61,10 @@ def test_masked_views_hold_the_teacher_under_each_mask(cache, teacher):
 def test_growth_keeps_old_shards_and_equals_a_fresh_build(tmp_path, build):
     grown = build(tmp_path / "grown", limit=7, views=1)
     old = {name: value for name, value in snapshot(grown).items() if name.startswith("shards")}
-    build(grown, limit=9, views=1)
-    build(grown, views=3)
+    past = {gkd.open_cache(grown).fingerprint(): 7}
+    past[gkd.open_cache(build(grown, limit=9, views=1)).fingerprint()] = 9
+    now = gkd.open_cache(build(grown, views=3))
+    assert now.fingerprints() == {**past, now.fingerprint(): 12}
     assert old.items() <= snapshot(grown).items()
     same_records(grown, build(tmp_path / "fresh", views=3), 1e-4)
     assert gkd.verify_cache(grown, live=5)["ok"]
