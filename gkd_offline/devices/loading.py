@@ -1,101 +1,107 @@
-"""Making batches in worker processes, and moving them to the device ahead of their use."""
+"""Making batches on other cores, and moving them to the device ahead of their use."""
 
-import os
-import signal
-import sys
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
 
-from gkd_offline.errors import GkdError
+from gkd_offline.devices.host import spare_memory, usable_cores
+from gkd_offline.devices.threads import in_order
+from gkd_offline.devices.workers import Allocate, forks, in_workers
 
 Batch = dict[str, Any]
 K = TypeVar("K")
 B = TypeVar("B")
 
+MAX_WORKERS = 12
+WORKER_BYTES = 512 << 20
+MAX_BYTES_AHEAD = 2 << 30
+# A batch on its way exists as samples, as their stack, and in pinned memory that is rounded up to a power of two.
+COPIES = 4
+
 
 def default_workers(device: torch.device, least: int = 0) -> int:
     """A GPU needs every spare core to feed it. On a CPU the model needs them more."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(least, min(12, cores - 1) if device.type == "cuda" else cores // 8)
-
-
-class _Batches(Dataset[Any]):
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self.make = make
-
-    def __getitem__(self, key: Any) -> Any:
-        try:
-            return self.make(key)
-        except GkdError as error:
-            return error  # Raised in a worker, it would arrive wrapped in a traceback.
-
-
-def _unchanged(batch: B) -> B:
-    return batch
-
-
-def _leave_signals_to_parent(_: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    cores = usable_cores()
+    wanted = cores - 1 if device.type == "cuda" else cores // 8
+    return max(least, min(wanted, MAX_WORKERS, spare_memory() // WORKER_BYTES))
 
 
 def load(make: Callable[[K], B], keys: Iterable[K], workers: int, device: torch.device) -> Generator[B, None, None]:
-    """Yield `make(key)` for each key in order, with its tensors on `device`. Close it when done early."""
-    on_gpu = device.type == "cuda"
-    loader = DataLoader(
-        _Batches(make),
-        sampler=keys,
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        pin_memory=on_gpu,
-        # Forked workers start at once, share the parent's memory, and need no __main__ guard in scripts.
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-        worker_init_fn=_leave_signals_to_parent,
-        generator=torch.Generator(),  # Or each loader would draw from the global stream.
-    )
-    batches: Any = iter(loader)
-    try:
-        for batch in _copied_ahead(batches, device) if on_gpu else batches:
-            if isinstance(batch, GkdError):
-                raise batch
-            yield batch
-    finally:
-        if workers:  # A traceback can keep the iterator alive, and Python would then wait for them at exit.
-            batches._shutdown_workers()
+    """Yield `make(key)` for each key in order, with its tensors on `device`. Close it when done early.
 
+    With no workers, a batch is made only when it is asked for.
+    """
+    if device.type != "cuda":
+        return in_workers(make, keys, workers, _fitting_ahead(workers))
+    allocate = _pinned_allocator(device)
 
-def to_device(batch: B, device: torch.device) -> B:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+    def make_pinned(key: K) -> B:
+        return _map_tensors(lambda tensor: _copy(tensor, allocate), make(key))
 
-
-def _copied_ahead(batches: Iterator[B], device: torch.device) -> Iterator[B]:
-    """Copy on a side stream, which overlaps the compute that is still queued for earlier batches."""
-    side = torch.cuda.Stream(device)
-    for batch in batches:
-        with torch.cuda.stream(side):
-            moved = to_device(batch, device)
-        main = torch.cuda.current_stream(device)
-        main.wait_stream(side)
-        tree_map_only(torch.Tensor, lambda tensor, main=main: tensor.record_stream(main), moved)  # type: ignore[misc]
-        yield moved
+    # What a fork sends lands in pinned memory as it arrives.
+    batches = in_workers(make if forks(workers) else make_pinned, keys, workers, _fitting_ahead(workers), allocate)
+    return _copied_ahead(batches, device)
 
 
 def read_ahead(read: Callable[[K], B], keys: Iterable[K], device: torch.device) -> Iterator[B]:
     """Yield `read(key)` in order, a few ahead, from threads. Image codecs release the interpreter lock."""
     threads = default_workers(device, least=1)
-    pending: deque[Future[B]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for key in keys:
-            pending.append(pool.submit(read, key))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    return in_order([read] * threads, keys, threads)
+
+
+def to_device(batch: B, device: torch.device) -> B:
+    return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def _map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _fitting_ahead(workers: int) -> Callable[[Any], int]:
+    """Two batches for each worker, or as many of the largest so far as fit in half of the spare memory."""
+    budget = min(MAX_BYTES_AHEAD, spare_memory() // 2 // COPIES)
+    largest = 1
+
+    def ahead(batch: Any) -> int:
+        nonlocal largest
+        sizes: list[int] = []
+        _map_tensors(lambda tensor: sizes.append(tensor.nbytes), batch)
+        largest = max(largest, sum(sizes))
+        return min(2 * workers, max(1, budget // largest))
+
+    return ahead
+
+
+def _pinned_allocator(device: torch.device) -> Allocate:
+    index = torch.cuda.current_device() if device.index is None else device.index
+
+    def allocate(length: int) -> Tensor:
+        torch.cuda.set_device(index)  # A new thread starts on GPU 0, and pinning would take memory there.
+        return torch.empty(length, dtype=torch.uint8, pin_memory=True)
+
+    return allocate
+
+
+def _copy(tensor: Tensor, allocate: Allocate) -> Tensor:
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return allocate(tensor.nbytes).view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _copied_ahead(batches: Generator[B, None, None], device: torch.device) -> Generator[B, None, None]:
+    """Copy on a side stream, which overlaps the compute that is still queued for earlier batches."""
+    side = torch.cuda.Stream(device)
+    with closing(batches):
+        for batch in batches:
+            with torch.cuda.stream(side):
+                moved = to_device(batch, device)
+            torch.cuda.current_stream(device).wait_stream(side)
+            _map_tensors(lambda tensor: tensor.record_stream(torch.cuda.current_stream(device)), moved)
+            yield moved
