@@ -86,7 +86,7 @@ class BuildSettings(Loading, CacheSpec):
     skip_unreadable: bool = False
     """Leave out unreadable images and record them, instead of stopping."""
     batch_size: int | None = Field(None, ge=1, le=4096)
-    """Views in one teacher pass. Default: by the device and the view's size."""
+    """Most views in one teacher pass. Default: by the device and the view's size."""
 
     @model_validator(mode="before")
     @classmethod
@@ -130,11 +130,13 @@ class VerifySettings(Loading, InfoSettings):
     live: int = Field(0, ge=0)
     """Also compare this many records with the live teacher."""
     repair: bool = False
-    """Rebuild the damaged shards. Needs the teacher and the source images."""
+    """Rebuild what is missing or damaged. Shards need the teacher and the source images."""
     teacher: Name | None = None
     """Where the teacher's weights are now, if they have moved."""
     images: Names = ()
     """Where the source images are now, if they have moved."""
+    spec: Name | None = None
+    """The settings that the cache was built with, as for build. Only to rebuild a lost manifest that has no spare."""
 
 
 class ConvertSettings(InfoSettings):
