@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -6,11 +8,11 @@ from gkd_offline.encoders.encoder import Masking, load_encoder
 from gkd_offline.losses.qsd import DistillationLoss, Head, Weights
 from gkd_offline.losses.warm_start import RidgeFit
 from gkd_offline.methods.distillation import Distiller
-from tests.helpers import shared
 
 
 def test_loss_and_gradients_match_the_official_code():
-    golden = load_file(shared("golden/qsd.safetensors"))
+    """The file holds random inputs and weights, and the losses and gradients that GKD's code gave in fp32."""
+    golden = load_file(Path(__file__).with_name("qsd.safetensors"))
     loss = DistillationLoss(12, 20, "qsd", Weights())
     loss.load_state_dict({key: golden[key] for key in loss.state_dict()})
     full, masked = (golden[f"student_{name}"].requires_grad_() for name in ("full", "masked"))
