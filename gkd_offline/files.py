@@ -144,6 +144,13 @@ class _Loader(yaml.SafeLoader):
         return f"{_TAG}str" if odd_bool or odd_number or name in ("timestamp", "value") else tag
 
 
+class _TextLoader(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        """Keep every value as text. Unlike with PyYAML's BaseLoader, `<<` still merges."""
+        is_text = kind is yaml.ScalarNode and value != "<<"
+        return f"{_TAG}str" if is_text else super().resolve(kind, value, implicit)
+
+
 def _check_yaml(root: yaml.Node, name: object) -> None:
     """Bound a document with its aliases written out, and make its keys unique text, before it is built."""
     pending, values, characters = [(root, 0)], 0, 0
@@ -170,10 +177,10 @@ def _check_yaml(root: yaml.Node, name: object) -> None:
         pending += [(child, depth + 1) for child in children]
 
 
-def parse_yaml(text: str, name: object) -> Any:
-    """The value that a person typed. Every key is text. `name` says in errors where it came from."""
+def parse_yaml(text: str, name: object, typed: bool = True) -> Any:
+    """The value that a person typed. Keys are text, as is all else unless `typed`. Errors call it `name`."""
     try:
-        loader = _Loader(text)
+        loader = _Loader(text) if typed else _TextLoader(text)
         if (root := loader.get_single_node()) is None:
             return None
         _check_yaml(root, name)
@@ -184,8 +191,8 @@ def parse_yaml(text: str, name: object) -> Any:
         raise GkdError(f"{name} is not valid YAML: {error}") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    value = parse_yaml(read_text(path), path)
+def read_yaml(path: Path, typed: bool = True) -> dict[str, Any]:
+    value = parse_yaml(read_text(path), path, typed)
     if not isinstance(value, dict):
         raise GkdError(f"{path} must hold `key: value` lines.")
     return value

@@ -84,6 +84,11 @@ def test_yaml_is_read_as_it_was_meant(text, value):
     assert parse_yaml(text, "typed") == value
 
 
+def test_untyped_yaml_is_all_text():
+    found = parse_yaml("[2_10, 1.10, true, null, &a {x: 1}, {<<: *a, y: }]", "typed", typed=False)
+    assert found == ["2_10", "1.10", "true", "null", {"x": "1"}, {"x": "1", "y": ""}]
+
+
 def nested(first, pattern, item, levels=7):
     """Variables v0, v1, ..., each of which names the one before it thirty times."""
     lines = [f"v{n + 1}: &v{n + 1} " + pattern % ",".join([f"{item}v{n}"] * 30) for n in range(levels)]

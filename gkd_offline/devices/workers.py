@@ -109,7 +109,7 @@ def _serve(make: Callable[[Any], Any], channel: socket.socket, parent: int) -> N
             _send(channel, RuntimeError(f"A worker failed.\n{traceback.format_exc()}"))
 
 
-class _Worker:
+class Worker:
     """Calling it with a key returns `make(key)`, made in another process. It ends when closed, or with its parent."""
 
     def __init__(self, make: Callable[[Any], Any], allocate: Allocate) -> None:
@@ -166,5 +166,5 @@ def in_workers(
     with ExitStack() as stack:
         makers = [make] * max(1, workers)
         if forks(workers):
-            makers = [stack.enter_context(closing(_Worker(make, allocate))) for _ in range(workers)]
+            makers = [stack.enter_context(closing(Worker(make, allocate))) for _ in range(workers)]
         yield from in_order(makers, keys, ahead)
