@@ -1,4 +1,4 @@
-"""Planning the shards that a cache lacks, and sharing them among the processes."""
+"""Finding the shards that a cache lacks, and sharing them among the processes."""
 
 import logging
 from typing import Any
@@ -8,11 +8,7 @@ from accelerate.utils import broadcast_object_list
 from gkd_offline.building.request import Request
 from gkd_offline.building.survey import Survey
 from gkd_offline.cache.codecs import make_codec
-from gkd_offline.cache.manifest import (
-    Manifest,
-    TeacherInfo,
-    refuse_if_changed,
-)
+from gkd_offline.cache.manifest import Manifest, TeacherInfo, refuse_if_changed
 from gkd_offline.cache.reader import read_axes
 from gkd_offline.cache.sizes import refuse_if_too_large, with_shard_size
 from gkd_offline.cache.sources import is_unchanged, refuse_changed
@@ -29,20 +25,21 @@ def fill_cache(request: Request, accelerator: Any) -> None:
     folder = request.settings.folder
     accelerator.wait_for_everyone()  # Every process has read the folder before it changes.
     shared: list[Any] = [_prepare(request) if accelerator.is_main_process else None]
-    plan, missing = broadcast_object_list(shared)[0]
-    request.spec = plan.spec
-    writer = Writer(folder, plan, make_codec(plan.spec, plan.teacher.width, read_axes(Folder(folder), plan)))
+    manifest, missing = broadcast_object_list(shared)[0]
+    request.spec = manifest.spec
+    codec = make_codec(manifest.spec, manifest.teacher.width, read_axes(Folder(folder), manifest))
+    writer = Writer(folder, manifest, codec)
     share = missing[accelerator.process_index :: accelerator.num_processes]
     request.extractor().fill(writer, share, show=accelerator.is_main_process)
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         moved = [source._replace(path=file.path) for source, file in zip(request.known, request.files, strict=False)]
-        writer.seal(range(len(plan.shards), plan.shard_count), moved)
+        writer.seal(range(len(manifest.shards), manifest.shard_count), moved)
     accelerator.wait_for_everyone()
 
 
 def _prepare(request: Request) -> tuple[Manifest, list[int]]:
-    """Settle the plan, check that it fits, and list the shards that are still to be made."""
+    """Settle the manifest, check that it fits, and list the shards that are still to be made."""
     settings, folder, teacher = request.settings, request.settings.folder, request.teacher()
     refuse_if_changed(folder, request.stored)
     survey = Survey(request.extractor(), request.stored_axes())
@@ -52,19 +49,20 @@ def _prepare(request: Request) -> tuple[Manifest, list[int]]:
         stored = Manifest(spec=spec, teacher=info, images=len(request.files))
     else:
         spec, stored = request.spec, request.stored
-    plan = stored.grown(len(request.files), spec.views)
-    writer = Writer(folder, plan, survey.codec(spec))
-    missing = [n for n in range(len(plan.shards), plan.shard_count) if not _is_reusable(writer, n, request.files)]
+    manifest = stored.grown(len(request.files), spec.views)
+    writer = Writer(folder, manifest, survey.codec(spec))
+    new = range(len(manifest.shards), manifest.shard_count)
+    missing = [number for number in new if not _is_reusable(writer, number, request.files)]
     size = survey.size(spec)
     if request.stored and settings.disk_budget and size > settings.disk_budget:
         raise GkdError(f"{folder} would grow to {human_bytes(size)}, which is over --disk-budget.")
-    refuse_if_too_large(folder, size * sum(len(plan.slots(n)) for n in missing) / (plan.images * spec.views))
+    refuse_if_too_large(folder, size * sum(map(manifest.slot_count, missing)) / (manifest.images * spec.views))
     if not stored.complete:
-        plan = begin(folder, plan, survey.axes if spec.codec == "compact" else None)
+        manifest = begin(folder, manifest, survey.axes if spec.codec == "compact" else None)
     log.info(
-        "%s: %d images x %d views in %s, about %s.", folder, plan.images, spec.views, spec.codec, human_bytes(size)
+        "%s: %d images x %d views in %s, about %s.", folder, manifest.images, spec.views, spec.codec, human_bytes(size)
     )
-    return plan, missing
+    return manifest, missing
 
 
 def _is_reusable(writer: Writer, number: int, files: list[ImageFile]) -> bool:

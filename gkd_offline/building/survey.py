@@ -1,20 +1,22 @@
 """Measuring a sample of views, to fit the compact codec and to predict a cache's size and time."""
 
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
 
-from gkd_offline.building.extraction import Encoded, Extractor, make_views, run_teacher
-from gkd_offline.cache.codecs import Axes, Codec, make_codec
+from gkd_offline.building.batches import make_views
+from gkd_offline.building.extraction import Extractor
+from gkd_offline.cache.codecs import Axes, Codec, Parts, make_codec
 from gkd_offline.cache.manifest import Slot
-from gkd_offline.cache.shards import feature_bytes
+from gkd_offline.cache.shards import assemble, feature_bytes
 from gkd_offline.cache.sizes import fitting_views, predicted_bytes, spread
-from gkd_offline.devices.loading import Batch, default_workers, to_device
+from gkd_offline.devices.loading import Batch, to_device
 from gkd_offline.errors import GkdError
 from gkd_offline.settings.cache import BuildSettings, CacheSpec
 from gkd_offline.units import human_bytes
@@ -44,7 +46,7 @@ class Survey:
             raise GkdError(f"None of the sampled images can be read. {' '.join(problems[:1])}")
 
     def _tokens(self, batch: Batch) -> list[torch.Tensor]:
-        return run_teacher(self.extractor.teacher, batch, self.extractor.teacher_batch)
+        return self.extractor.passes.tokens(batch)
 
     @cached_property
     def axes(self) -> Axes:
@@ -77,25 +79,31 @@ class Survey:
             passes.append((batch, tokens, (time.perf_counter() - started) / len(batch["slots"])))
         return passes
 
+    @property
+    def view_seconds(self) -> float:
+        return self._views[1]
+
+    @property
+    def teacher_seconds(self) -> float:
+        """For a record, with its masked views."""
+        return float(np.median([seconds for *_, seconds in self._passes]))
+
+    def unpacked_records(self, codec: Codec) -> list[tuple[Any, Any, Sequence[Parts]]]:
+        """Sample records as a writer gets them: the arguments of `assemble`."""
+        records: list[Any] = []
+        for batch, tokens, _ in self._passes:
+            quantised = zip(*map(codec.encode, tokens), strict=True)
+            records += zip(batch["encoded"], batch["masks"].cpu().numpy(), quantised, strict=True)
+        return records
+
     def size(self, spec: CacheSpec) -> int:
         codec = self.codec(spec)
-        pixels = np.mean([len(data) for batch in self._views[0] for data in batch["encoded"]])
+        pixels = fmean(len(data) for batch in self._views[0] for data in batch["encoded"])
         if spec.codec == "compact":
-            records = (r for batch, tokens, _ in self._passes for r in Encoded(codec, batch, tokens).records().values())
-            features = np.mean([feature_bytes(record) for record in records])
+            features = fmean(feature_bytes(assemble(codec, *record)) for record in self.unpacked_records(codec))
         else:
-            one = sum(np.dtype(field.dtype).itemsize * math.prod(field.shape or ()) for field in codec.fields())
-            features = np.float64(one * (1 + spec.masked_views))
-        return predicted_bytes(spec, codec, len(self.extractor.files), float(pixels + features))
-
-    def seconds(self) -> tuple[float, float]:
-        """The seconds that a record takes to build, and that a view takes a live teacher."""
-        teacher = float(np.median([seconds for *_, seconds in self._passes]))
-        live, device = teacher / (1 + self.extractor.spec.masked_views), self.extractor.teacher.device
-        if device.type == "cpu":  # One core makes views while the teacher's other threads wait for it.
-            return teacher + self._views[1], live + self._views[1]
-        views = self._views[1] / (self.extractor.workers or default_workers(device, least=1))
-        return max(teacher, views), max(live, views)
+            features = codec.quantised_bytes() * (1 + spec.masked_views)
+        return predicted_bytes(spec, codec, len(self.extractor.files), pixels + features)
 
     def within_budget(self, settings: BuildSettings) -> CacheSpec:
         """The spec that fits --disk-budget. Views matter more than bits, so the codec gives way first."""

@@ -4,7 +4,8 @@ Each codec has a half that runs on the device (`quantise`, `restore`) and a half
 disk (`pack`, `unpack`). Only the small quantised form travels between the two.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -36,8 +37,19 @@ class Codec:
     def fields(self) -> list[Field]:
         raise NotImplementedError
 
+    def quantised_fields(self) -> list[Field]:
+        """A record's share of the quantised form. Each of its fields has a fixed shape."""
+        return self.fields()
+
+    def quantised_bytes(self) -> int:
+        return sum(np.dtype(field.dtype).itemsize * math.prod(field.shape or ()) for field in self.quantised_fields())
+
     def quantise(self, tokens: Tensor) -> Quantised:
         raise NotImplementedError
+
+    def quantise_unchecked(self, tokens: Tensor) -> tuple[Quantised, Tensor]:
+        """`quantise` with no wait for the device, and a flag that is false if the result must not be used."""
+        return self.quantise(tokens), tokens.sum().isfinite()
 
     def restore(self, quantised: Quantised) -> Tensor:
         raise NotImplementedError
@@ -64,6 +76,9 @@ class Fp16(Codec):
         if tokens.abs().max() > torch.finfo(torch.float16).max:
             raise GkdError("The teacher's tokens are too large for --codec fp16. Use int8 or compact.")
         return {"tokens": tokens.half()}
+
+    def quantise_unchecked(self, tokens: Tensor) -> tuple[Quantised, Tensor]:
+        return {"tokens": tokens.half()}, tokens.abs().max() <= torch.finfo(torch.float16).max
 
     def restore(self, quantised: Quantised) -> Tensor:
         return quantised["tokens"].float()
@@ -99,6 +114,10 @@ class Axes(NamedTuple):
         basis = torch.linalg.eigh((centred.T @ centred).cpu().double()).eigenvectors
         return cls(mean.cpu(), basis.flip(1).float().contiguous())
 
+    @classmethod
+    def identity(cls, width: int) -> Self:
+        return cls(torch.zeros(width), torch.eye(width))
+
     def to_bytes(self) -> bytes:
         return save(self._asdict())
 
@@ -132,7 +151,20 @@ class Compact(Codec):
     def fields(self) -> list[Field]:
         return [Field("tokens", "u1", None, "zst"), Field("scales", "<f4", (1,))]
 
+    def quantised_fields(self) -> list[Field]:
+        return [Field("tokens", "<i2", self.shape[::-1]), Field("scales", "<f4", (1,))]
+
     def quantise(self, tokens: Tensor) -> Quantised:
+        return next(quantised for quantised, within_budget in self._search(tokens) if within_budget)
+
+    def quantise_unchecked(self, tokens: Tensor) -> tuple[Quantised, Tensor]:
+        search = self._search(tokens)
+        next(search)  # The first step leaves a record in a few hundred over its budget, and the second hardly any.
+        quantised, within_budget = next(search)
+        return quantised, within_budget & tokens.sum().isfinite()
+
+    def _search(self, tokens: Tensor) -> Iterator[tuple[Quantised, Tensor]]:
+        """Ever finer roundings, each with whether all records are within the budget. Such records stay fixed."""
         mean, basis = self._axes_on(tokens.device)
         rotated = basis.T @ (tokens - mean).mT
         allowed = 0.999 * self.error * tokens.square().mean((1, 2), keepdim=True)
@@ -142,8 +174,7 @@ class Compact(Codec):
             values = (rotated / step).round_()
             error = (values * step).sub_(rotated).square_().mean((1, 2), keepdim=True)
             over = (error > allowed) & (step > finest)
-            if not over.any():
-                return {"tokens": values.to(torch.int16), "scales": step[:, 0]}
+            yield {"tokens": values.to(torch.int16), "scales": step[:, 0]}, ~over.any()
             step = torch.where(over, (0.995 * step * (allowed / error).sqrt()).maximum(finest), step)
 
     def restore(self, quantised: Quantised) -> Tensor:

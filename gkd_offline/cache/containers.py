@@ -4,6 +4,7 @@ All three keep each field of each record as one run of bytes in a file. A contai
 runs start, and from there on one index and one reader serve them all.
 """
 
+import importlib
 import io
 import tarfile
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,11 @@ ZARR_CHUNK_BYTES = 1 << 18
 
 class Container:
     extension: str
+    library: str
+
+    def load_library(self) -> None:
+        """Readers never need it. A build loads it before its writers fork, so that they do not each have to."""
+        importlib.import_module(self.library)
 
     def data_file(self, field: Field) -> str:
         """The file that holds a field, as what follows the shard's name."""
@@ -53,6 +59,7 @@ class Zarr(Container):
     """A group for each shard. Each array in it is one Zarr v3 shard, with a chunk for each record."""
 
     extension = ".zarr"
+    library = "zarr"
 
     def data_file(self, field: Field) -> str:
         return f".zarr/{field.name}/c" + "/0" * (1 + len(field.shape or ()))
@@ -84,6 +91,7 @@ class Hdf5(Container):
     """A file for each shard, with contiguous datasets."""
 
     extension = ".h5"
+    library = "h5py"
 
     def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         import h5py
@@ -99,6 +107,7 @@ class WebDataset(Container):
     """A tar for each shard, with the members IMAGE_VIEW.FIELD.EXTENSION."""
 
     extension = ".tar"
+    library = "webdataset.writer"
 
     def write(self, path: Path, fields: list[Field], slots: Sequence[Slot], records: Sequence[Parts]) -> Offsets:
         from webdataset.writer import TarWriter

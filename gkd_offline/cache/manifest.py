@@ -2,13 +2,14 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from gkd_offline.cache.storage import Folder, Missing, Storage
+from gkd_offline.cache.storage import Folder, Missing, Storage, repair_advice
 from gkd_offline.errors import GkdError
 from gkd_offline.files import parse_versioned, write_bytes
 from gkd_offline.settings.base import Settings
@@ -16,6 +17,7 @@ from gkd_offline.settings.cache import CacheSpec
 
 FORMAT_VERSION = 1
 MANIFEST, IMAGES, CODEC_TABLES = "manifest.json", "images.jsonl", "codec.safetensors"
+RECEIPTS, SPARES = "receipts", "spares"
 MAX_IMAGES = 10**8
 _SHARD_FILE = re.compile(r"shards/(\d{6,})\.(idx|tar|h5|zarr(/\w+)+(\.json)?)")
 _ROOT_FILE = re.compile(r"images(-\d+)?\.jsonl|codec\.safetensors")
@@ -126,13 +128,19 @@ class Manifest(Settings):
 
     def slots(self, shard: int) -> list[Slot]:
         """The inverse of `locate`: what each row of a shard holds."""
-        first, block = [entry for entry in self._numbered_blocks() if entry[0] <= shard][-1]
-        start = (shard - first) * self.shard_records
-        positions = range(start, min(start + self.shard_records, block.images * block.views))
+        block, positions = self._positions(shard)
         return [Slot(block.first_image + p // block.views, block.first_view + p % block.views) for p in positions]
 
+    def slot_count(self, shard: int) -> int:
+        return len(self._positions(shard)[1])
+
+    def _positions(self, shard: int) -> tuple[Block, range]:
+        first, block = [entry for entry in self._numbered_blocks() if entry[0] <= shard][-1]
+        start = (shard - first) * self.shard_records
+        return block, range(start, min(start + self.shard_records, block.images * block.views))
+
     def grown(self, images: int, views: int) -> Self:
-        """The plan for a cache of this size. A complete cache keeps its shards and gains blocks."""
+        """The manifest of an unfinished cache of this size. A complete cache keeps its shards and gains blocks."""
         old_images, old_views = (self.images, self.spec.views) if self.complete else (0, views)
         wanted = ((0, old_images, old_views, views - old_views), (old_images, images - old_images, 0, views))
         new = [Block(first_image=a, images=b, first_view=c, views=d) for a, b, c, d in wanted if b and d]
@@ -140,28 +148,51 @@ class Manifest(Settings):
         spec = self.spec.model_copy(update={"views": views})
         return self.model_copy(update={"complete": False, "images": images, "spec": spec, "blocks": blocks})
 
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
     def write(self, folder: Path) -> None:
-        write_bytes(folder / MANIFEST, self.model_dump_json().encode())
+        write_bytes(folder / MANIFEST, self.to_bytes())
 
 
 def shard_name(number: int) -> str:
     return f"shards/{number:06d}"
 
 
-def read_manifest(storage: Storage) -> Manifest:
-    name = f"{storage.label}/{MANIFEST}"
+class LostManifest(GkdError):
+    """The manifest is missing or damaged. One of a newer version is neither."""
+
+
+def parse_manifest(data: bytes, name: str) -> Manifest:
     try:
-        document = parse_versioned(storage.read_all(MANIFEST), name, FORMAT_VERSION)
-    except Missing:
-        raise GkdError(f"{storage.label} is not a cache: it has no {MANIFEST}. Run `gkd-cache build`.") from None
+        document = parse_versioned(data, name, sys.maxsize)
+    except GkdError as error:
+        raise LostManifest(str(error)) from None
+    if document["format_version"] > FORMAT_VERSION:
+        raise GkdError(f"{name} has format version {document['format_version']}. Upgrade gkd-offline.")
     try:
         return Manifest.parse(document)
     except GkdError as error:
-        raise GkdError(f"{name} is refused: {error}") from None
+        raise LostManifest(f"{name} is refused: {error}") from None
+
+
+def read_manifest(storage: Storage) -> Manifest:
+    try:
+        return parse_manifest(storage.read_all(MANIFEST), f"{storage.label}/{MANIFEST}")
+    except Missing:
+        if storage.remote or not has_shards(Path(storage.label)):
+            raise GkdError(f"{storage.label} is not a cache: it has no {MANIFEST}. Run `gkd-cache build`.") from None
+        raise LostManifest(f"{storage.label} has lost its {MANIFEST}. {repair_advice(storage)}") from None
+    except LostManifest as error:
+        raise LostManifest(f"{error} {repair_advice(storage)}") from None
+
+
+def has_shards(folder: Path) -> bool:
+    return any(folder.glob("shards/[0-9][0-9][0-9][0-9][0-9][0-9].idx"))
 
 
 def stored_manifest(folder: Path) -> Manifest | None:
-    return read_manifest(Folder(folder)) if (folder / MANIFEST).exists() else None
+    return read_manifest(Folder(folder)) if (folder / MANIFEST).exists() or has_shards(folder) else None
 
 
 def refuse_if_changed(folder: Path, expected: Manifest | None) -> None:

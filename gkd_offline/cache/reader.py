@@ -66,10 +66,11 @@ def read_axes(storage: Storage, manifest: Manifest) -> Axes | None:
 class Cache(Dataset[Record]):
     """Record `image * views + view`, whatever order the cache grew in. Skipped images are not counted."""
 
-    def __init__(self, storage: Storage, manifest: Manifest) -> None:
+    def __init__(self, storage: Storage, manifest: Manifest, axes: Axes | None = None) -> None:
+        """`axes` stand in for the stored tables, when those are being recovered."""
         refuse_incomplete(storage, manifest)
         self.storage, self.spec, self.teacher = storage, manifest.spec, manifest.teacher
-        self.codec = make_codec(manifest.spec, manifest.teacher.width, read_axes(storage, manifest))
+        self.codec = make_codec(manifest.spec, manifest.teacher.width, axes or read_axes(storage, manifest))
         self.images = manifest.images - len(manifest.skipped)
         # The shard list is kept as one array, which forked workers share and never copy.
         self._manifest = manifest.model_copy(update={"shards": ()})

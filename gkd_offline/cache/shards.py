@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gkd_offline.cache.codecs import Codec, Parts
-from gkd_offline.cache.containers import CONTAINERS
+from gkd_offline.cache.containers import CONTAINERS, Container
 from gkd_offline.cache.fields import record_fields, variant_prefix
 from gkd_offline.cache.index import Extent, checksum_of, crc32, pack_row
-from gkd_offline.cache.manifest import Manifest, Shard, Slot, shard_name
+from gkd_offline.cache.manifest import Checksum, Manifest, Shard, Slot, shard_name
 from gkd_offline.cache.storage import pieces_of
 from gkd_offline.files import atomic, write_bytes
 
@@ -28,21 +28,23 @@ def assemble(codec: Codec, pixels: Any, masks: Sequence[NDArray[Any]], tokens: S
     return record
 
 
+def is_feature(field: str) -> bool:
+    return field.endswith(("tokens", "scales"))
+
+
 def feature_bytes(record: Parts) -> int:
-    return sum(value.nbytes for name, value in record.items() if name.endswith(("tokens", "scales")))
+    return sum(value.nbytes for name, value in record.items() if is_feature(name))
 
 
-def write_shard(folder: Path, plan: Manifest, codec: Codec, number: int, records: dict[Slot, Parts]) -> Shard:
+def write_shard(folder: Path, manifest: Manifest, codec: Codec, number: int, records: dict[Slot, Parts]) -> Shard:
     """Write the container and then its index. Slots without a record belong to skipped images."""
-    name, container = shard_name(number), CONTAINERS[plan.spec.format]
-    fields = record_fields(plan.spec, codec.fields())
+    name, container = shard_name(number), CONTAINERS[manifest.spec.format]
+    fields = record_fields(manifest.spec, codec.fields())
     extents: dict[tuple[Slot, str], Extent] = {}
-    written = [folder / f"{name}.idx"]
     if records:
         path = folder / (name + container.extension)
         with atomic(path) as temporary:
             offsets = container.write(temporary, fields, list(records), list(records.values()))
-        written += sorted(file for file in [path, *path.rglob("*")] if file.is_file())
         runs: dict[str, list[tuple[int, Slot, str]]] = defaultdict(list)
         for field in fields:
             runs[container.data_file(field)] += zip(
@@ -50,10 +52,20 @@ def write_shard(folder: Path, plan: Manifest, codec: Codec, number: int, records
             )
         for file, entries in runs.items():
             extents.update(_measure(folder / (name + file), sorted(entries), records))
-    rows = (pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in plan.slots(number))
-    write_bytes(written[0], b"".join(rows))
-    files = {file.relative_to(folder).as_posix(): checksum_of(pieces_of(file)) for file in written}
+    rows = (pack_row(slot, [extents.get((slot, f.name), Extent()) for f in fields]) for slot in manifest.slots(number))
+    write_bytes(folder / f"{name}.idx", b"".join(rows))
+    files = shard_checksums(folder, number, container if records else None)
     return Shard(records=len(records), feature_bytes=sum(map(feature_bytes, records.values())), files=files)
+
+
+def shard_checksums(folder: Path, number: int, container: Container | None) -> dict[str, Checksum]:
+    """Of a shard's index, and of its container's files if it has records."""
+    name = shard_name(number)
+    paths = [folder / f"{name}.idx"]
+    if container is not None:
+        path = folder / (name + container.extension)
+        paths += sorted(file for file in [path, *path.rglob("*")] if file.is_file())
+    return {path.relative_to(folder).as_posix(): checksum_of(pieces_of(path)) for path in paths}
 
 
 def _measure(

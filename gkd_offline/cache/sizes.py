@@ -16,7 +16,8 @@ from gkd_offline.units import human_bytes
 SHARD_BYTES = 128 << 20
 # Bytes that a container adds to each field of a record, and to each field of a shard.
 _OVERHEAD = {"zarr": (16, 2000), "hdf5": (8, 1200), "webdataset": (850, 2000)}
-_BYTES_PER_IMAGE = 130
+# For an image's line in the list, and for a value of the codec's tables. Both have a compressed spare.
+_BYTES_PER_IMAGE, _TABLE_BYTES = 170, 7.7
 
 
 def spread(total: int, count: int, seed: int) -> list[int]:
@@ -33,6 +34,12 @@ def with_shard_size(spec: CacheSpec, width: int) -> CacheSpec:
     values = (1 + spec.masked_views) * (1 + spec.patches) * width
     records = 2 ** int(math.log2(min(1024, max(1, SHARD_BYTES // values))))
     return spec.model_copy(update={"shard_records": spec.shard_records or records})
+
+
+def quantised_shard_bytes(spec: CacheSpec, codec: Codec) -> int:
+    """The memory that a shard's tokens take before they are packed."""
+    records = with_shard_size(spec, codec.shape[1]).shard_records or 1
+    return records * (1 + spec.masked_views) * codec.quantised_bytes()
 
 
 def free_space(folder: Path) -> int:
@@ -55,5 +62,5 @@ def predicted_bytes(spec: CacheSpec, codec: Codec, images: int, payload: float) 
     shards = math.ceil(records / (with_shard_size(spec, codec.shape[1]).shard_records or 1))
     each_record, each_shard = _OVERHEAD[spec.format]
     record = payload + spec.masked_views * spec.patches + fields * each_record + row_size(fields)
-    tables = 4 * codec.shape[1] ** 2 if spec.codec == "compact" else 0
+    tables = _TABLE_BYTES * codec.shape[1] ** 2 if spec.codec == "compact" else 0
     return round(records * record + shards * fields * each_shard + images * _BYTES_PER_IMAGE + tables)

@@ -5,11 +5,8 @@ from typing import Any
 
 from gkd_offline.building.filling import fill_cache
 from gkd_offline.building.request import Request
-from gkd_offline.cache.manifest import (
-    MANIFEST,
-    read_manifest,
-)
-from gkd_offline.cache.storage import Folder
+from gkd_offline.cache.manifest import MANIFEST, read_manifest
+from gkd_offline.cache.storage import Folder, repair_advice
 from gkd_offline.devices.runtime import local_device, start_accelerator
 from gkd_offline.errors import GkdError
 from gkd_offline.files import claim
@@ -30,5 +27,6 @@ def build_cache(settings: BuildSettings) -> dict[str, Any]:
             fill_cache(request, accelerator)
     info = describe(storage := Folder(folder), read_manifest(storage))
     if not info["complete"]:
-        raise GkdError(f"{folder} has lost some of its files. Run `gkd-cache verify --repair {folder}`.")
-    return info
+        raise GkdError(f"{folder} has lost some of its files. {repair_advice(storage)}")
+    before = request.stored.records if request.stored and request.stored.complete else 0
+    return {**info, "new_records": info["records"] - before}

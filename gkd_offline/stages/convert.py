@@ -9,11 +9,14 @@ import torch
 
 from gkd_offline.cache.codecs import Axes, Codec, Parts, make_codec
 from gkd_offline.cache.manifest import CODEC_TABLES, MANIFEST, Manifest, Slot, read_manifest, stored_manifest
+from gkd_offline.cache.pool import WriterPool, fitting_writers
 from gkd_offline.cache.reader import Cache, read_axes
 from gkd_offline.cache.shards import assemble, feature_bytes
-from gkd_offline.cache.sizes import fitting_views, predicted_bytes, refuse_if_too_large, spread
+from gkd_offline.cache.sizes import fitting_views, predicted_bytes, quantised_shard_bytes, refuse_if_too_large, spread
 from gkd_offline.cache.storage import Folder, open_storage
 from gkd_offline.cache.writer import Writer, begin
+from gkd_offline.devices.host import usable_cores
+from gkd_offline.devices.loading import MAX_WORKERS
 from gkd_offline.errors import GkdError, refuse_conflicts
 from gkd_offline.files import claim
 from gkd_offline.progress import progress
@@ -36,20 +39,21 @@ def convert_cache(settings: ConvertSettings) -> dict[str, Any]:
         raise GkdError("--out must lie outside the cache that is converted.")
     recode = (spec.codec, spec.error_budget) != (source.spec.codec, source.spec.error_budget)
     error = source.earlier_error + recode * cache.codec.error
-    plan = source.model_copy(
+    manifest = source.model_copy(
         update={"spec": spec, "earlier_error": error, "complete": False, "files": {}, "shards": ()}
     )
     with claim(settings.out, MANIFEST):
         if stored := stored_manifest(settings.out):
-            refuse_conflicts(settings.out, _identity(stored), _identity(plan))
-            plan = stored
-        if not plan.complete:
-            if CODEC_TABLES in plan.files:
-                axes = read_axes(target, plan)
+            refuse_conflicts(settings.out, _identity(stored), _identity(manifest))
+            manifest = stored
+        new_records = 0 if manifest.complete else len(cache)
+        if not manifest.complete:
+            if CODEC_TABLES in manifest.files:
+                axes = read_axes(target, manifest)
             else:
                 axes = (read_axes(storage, source) or _fit(cache)) if spec.codec == "compact" else None
-            plan = _copy(cache, settings.out, plan, axes, recode)
-    return describe(target, plan)
+            manifest = _copy(cache, settings.out, manifest, axes, recode)
+    return {**describe(target, manifest), "new_records": new_records}
 
 
 def _identity(manifest: Manifest) -> dict[str, Any]:
@@ -70,24 +74,24 @@ def _record(cache: Cache, codec: Codec | None, slot: Slot) -> Parts:
     return assemble(codec, stored.encoded, stored.masks, codec.encode(tokens))
 
 
-def _copy(cache: Cache, folder: Path, plan: Manifest, axes: Axes | None, recode: bool) -> Manifest:
-    codec = make_codec(plan.spec, plan.teacher.width, axes)
+def _copy(cache: Cache, folder: Path, manifest: Manifest, axes: Axes | None, recode: bool) -> Manifest:
+    codec = make_codec(manifest.spec, manifest.teacher.width, axes)
     record = partial(_record, cache, codec if recode else None)
-    writer, skipped = Writer(folder, plan, codec), set(plan.skipped)
-    missing = [number for number in range(plan.shard_count) if writer.receipt(number) is None]
+    writer, skipped = Writer(folder, manifest, codec), set(manifest.skipped)
+    missing = [number for number in range(manifest.shard_count) if writer.receipt(number) is None]
     sample = [record(cache.slot(index)) for index in spread(len(cache), 16, 1)]
     payload = float(np.mean([feature_bytes(parts) + parts["pixels"].nbytes for parts in sample]))
     refuse_if_too_large(
-        folder, predicted_bytes(plan.spec, codec, cache.images, payload) * len(missing) / plan.shard_count
+        folder, predicted_bytes(manifest.spec, codec, cache.images, payload) * len(missing) / manifest.shard_count
     )
-    writer.plan = begin(folder, plan, axes)
+    writer.manifest = begin(folder, manifest, axes)
 
-    def shards() -> Any:
-        with progress("convert", len(missing), "shard") as bar:
-            for number in missing:
-                records = {slot: record(slot) for slot in plan.slots(number) if slot.image not in skipped}
-                yield number, records.copy, {}
-                bar.update()
+    def write(_lane: int, number: int) -> None:
+        writer.write(number, {slot: record(slot) for slot in manifest.slots(number) if slot.image not in skipped}, {})
 
-    writer.write_all(shards())
-    return writer.seal(range(plan.shard_count), cache.sources())
+    lanes = fitting_writers(min(usable_cores(), MAX_WORKERS, len(missing)), quantised_shard_bytes(manifest.spec, codec))
+    with progress("convert", len(missing), "shard") as bar, WriterPool(write, lanes) as pool:
+        for number in missing:
+            pool.submit(pool.free_lane(), number)
+            bar.update()
+    return writer.seal(range(manifest.shard_count), cache.sources())

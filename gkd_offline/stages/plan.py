@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gkd_offline.building.pace import predicted_pace
 from gkd_offline.building.request import Request
 from gkd_offline.building.survey import Survey
 from gkd_offline.cache.sizes import free_space
@@ -18,7 +19,7 @@ def plan_cache(settings: BuildSettings) -> dict[str, Any]:
     spec = request.spec if request.stored else survey.within_budget(settings)
     records, size = len(request.files) * spec.views, survey.size(spec)
     to_build = records - len(request.known) * (request.stored.spec.views if request.stored else 0)
-    build, live = survey.seconds()
+    build, live, limited_by = predicted_pace(survey, spec)
     free = free_space(settings.folder)
     return {
         "images": len(request.files),
@@ -32,6 +33,7 @@ def plan_cache(settings: BuildSettings) -> dict[str, Any]:
         "fits": size * to_build / records <= free,
         "device": request.device.type,
         "records_per_second": round(1 / build, 2),
+        "limited_by": limited_by,
         "build_seconds": round(to_build * build, 1),
         # A live teacher sees each image once an epoch. The cache has paid off when that has cost as much.
         "break_even_epochs": round(spec.views * build / live, 1),

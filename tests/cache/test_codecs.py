@@ -67,3 +67,15 @@ def test_compact_stores_dinov2_b_in_3_2_bits_at_2_percent(tmp_path):
         assert 8 * stored / own[:8].numel() <= 3.2, fitted
         for other in tokens.values():
             assert relative_error(round_trip(codec, other[:8]), other[:8]) <= 0.02
+
+
+@given(TOKENS, st.sampled_from([1, 1e5, torch.nan]))
+def test_quantising_without_a_wait_gives_the_same_or_says_that_it_did_not(tokens, factor):
+    tokens[1, 1, 1] *= factor
+    shape = tokens.shape[1:]
+    for codec in (Int8(*shape), Fp16(*shape), Compact(*shape, 0.018, Axes.identity(shape[1]))):
+        quantised, sound = codec.quantise_unchecked(tokens)
+        assert {f.name: f.shape for f in codec.quantised_fields()} == {k: v.shape[1:] for k, v in quantised.items()}
+        if sound:
+            assert tokens.isfinite().all()
+            torch.testing.assert_close(quantised, codec.quantise(tokens), rtol=0, atol=0)

@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gkd_offline as gkd
 from gkd_offline.cache.index import Extent, is_sound_row, pack_row, unpack_row
+from gkd_offline.cache.inventory import find_blocks
 from gkd_offline.cache.manifest import Manifest, Slot, TeacherInfo
 from gkd_offline.settings.cache import CacheSpec
 
@@ -99,3 +101,16 @@ assert len(cache) == 5_120_000 and cache.slot(-1) == (1_279_999, 3) and cache[3]
 assert process.memory_info().rss - memory < 500e6 and process.num_fds() == files
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3)), min_size=1, max_size=4), st.integers(1, 7))
+def test_the_blocks_can_be_read_off_the_slots(growth, shard_records):
+    teacher = TeacherInfo(name="t", fingerprint="f", width=4)
+    manifest = Manifest(spec=CacheSpec(views=1, shard_records=shard_records), teacher=teacher, images=1)
+    for images, views in growth:
+        manifest = manifest.grown(manifest.images + images, manifest.spec.views + views)
+        manifest = manifest.model_copy(update={"complete": True})
+    slots = [manifest.slots(shard) for shard in range(manifest.shard_count)]
+    spec = manifest.spec.model_copy(update={"shard_records": max(map(len, slots))})
+    found = manifest.model_copy(update={"spec": spec, "blocks": find_blocks(list(map(np.array, slots)))})
+    assert [found.slots(shard) for shard in range(found.shard_count)] == slots

@@ -168,6 +168,7 @@ def test_the_live_check_notices_targets_that_do_not_match(tmp_path, build):
     manifest = json.loads((cache / "manifest.json").read_text())
     manifest["spec"]["resize"] = "bicubic"
     (cache / "manifest.json").write_text(json.dumps(manifest))
+    shutil.rmtree(cache / "spares")
     assert gkd.verify_cache(cache)["ok"]
     assert not gkd.verify_cache(cache, live=2)["ok"]
 

@@ -1,0 +1,83 @@
+"""Making a manifest again that is lost and has no spare.
+
+The shards show their own layout. The user names the teacher and the spec, and records that are made again must bear
+both out. Nothing is written until they do.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from gkd_offline.building.live import allowed_error, has_view_of, is_readable, live_error
+from gkd_offline.building.recovery import identify_all, recover_axes, source_files
+from gkd_offline.building.request import load_teacher
+from gkd_offline.cache.codecs import Axes, make_codec
+from gkd_offline.cache.fields import record_fields
+from gkd_offline.cache.inventory import take_inventory
+from gkd_offline.cache.manifest import CODEC_TABLES, MANIFEST, Manifest, TeacherInfo
+from gkd_offline.cache.reader import Cache
+from gkd_offline.cache.sizes import spread
+from gkd_offline.cache.sources import SourceImage, decode_sources, encode_sources
+from gkd_offline.cache.storage import Folder
+from gkd_offline.cache.writer import replace_files
+from gkd_offline.data.unlabelled import find_images
+from gkd_offline.devices.runtime import default_device
+from gkd_offline.digests import digest_of
+from gkd_offline.errors import GkdError
+from gkd_offline.settings.cache import CacheSpec, VerifySettings, read_spec
+
+SAMPLE = 16
+_CURE = "Give the --teacher, the --images and a --spec with the settings that it was built with."
+
+
+def reconstruct_manifest(settings: VerifySettings, folder: Path) -> Manifest:
+    if not settings.teacher:
+        raise GkdError(f"{folder} has lost its {MANIFEST}, and has no spare. {_CURE}")
+    given = read_spec(settings.spec) if settings.spec else {}
+    spec = CacheSpec.parse({key: value for key, value in given.items() if key in CacheSpec.model_fields})
+    teacher = load_teacher(settings.teacher, spec, default_device(), settings.precision, None)
+    info = TeacherInfo(name=teacher.name, fingerprint=teacher.fingerprint, width=teacher.width)
+    axes = Axes.identity(teacher.width)
+    manifest = take_inventory(folder, spec, info, record_fields(spec, make_codec(spec, teacher.width, axes).fields()))
+    cache = Cache(Folder(folder), manifest, axes)
+    sample = [index for index in spread(len(cache), SAMPLE, 2) if is_readable(cache, index)]
+    if not sample:
+        raise GkdError(f"The records of {folder} do not have the shape of this teacher and spec. {_CURE}")
+    sources = _sources(settings, cache, manifest, sample)
+    manifest = manifest.model_copy(update={"content": digest_of(source.digest for source in sources)})
+    contents = {manifest.images_file: encode_sources(sources)}
+    if spec.codec == "compact":
+        try:
+            axes = Axes.from_bytes((folder / CODEC_TABLES).read_bytes())
+        except (FileNotFoundError, SafetensorError, TypeError):
+            axes, manifest = recover_axes(folder, manifest, teacher)
+        contents[CODEC_TABLES] = axes.to_bytes()
+        cache = Cache(Folder(folder), manifest, axes)
+    if not (error := live_error(cache, teacher, sample)) <= allowed_error(cache, manifest):
+        raise GkdError(f"The records of {folder} differ from this teacher's tokens by {error:.1%}. {_CURE}")
+    return replace_files(folder, manifest, contents)
+
+
+def _sources(settings: VerifySettings, cache: Cache, manifest: Manifest, sample: list[int]) -> list[SourceImage]:
+    """The image list. If that is lost too, a view of every image has to prove the order of --images."""
+    if sources := _surviving_list(Path(cache.storage.label), manifest.images):
+        files = source_files(sources, settings.images)
+    else:
+        files = find_images(settings.images)
+        if len(files) < manifest.images:
+            raise GkdError(f"The cache was made from {manifest.images} images, and --images has {len(files)}. {_CURE}")
+        sources = identify_all(files, manifest)
+        sample = sample + [index for index in range(0, len(cache), cache.spec.views) if is_readable(cache, index)]
+    for index in sample:
+        if not has_view_of(cache, files, index):
+            raise GkdError(f"This spec gives another view of {files[cache.slot(index).image].path}. {_CURE}")
+    return sources
+
+
+def _surviving_list(folder: Path, images: int) -> list[SourceImage] | None:
+    for path in folder.glob("images*.jsonl"):
+        with suppress(ValueError, TypeError):
+            if len(sources := decode_sources(path.read_bytes())) == images:
+                return sources
+    return None
