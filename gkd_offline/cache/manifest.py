@@ -64,7 +64,7 @@ class Manifest(Settings):
     content: str = ""
     """A hash of all the images' bytes, in order."""
     earlier_error: float = Field(0, ge=0)
-    """Relative squared error from the codecs of the caches that this one was converted from."""
+    """Relative squared error from the codecs of the caches that this was converted from, and from recovered tables."""
     blocks: tuple[Block, ...] = ()
     files: dict[str, Checksum] = Field(default_factory=dict)
     shards: tuple[Shard, ...] = ()

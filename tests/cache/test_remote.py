@@ -175,5 +175,12 @@ def test_training_from_s3_in_loader_workers(tmp_path, s3, cache, distill, encode
     assert gkd.verify_cache("s3://caches/tiny")["ok"]
     assert same_weights(weights(distill(tmp_path / "run", cache="s3://caches/tiny", workers=2)), weights(encoder))
     s3.rm("caches/tiny/shards/000001.idx")
+    s3.pipe("caches/tiny/shards/000002.idx", b"short")
+    assert gkd.verify_cache("s3://caches/tiny")["problems"] == [
+        "shards/000001.idx is missing",
+        "shards/000002.idx does not have 1680 bytes",
+    ]
+    with pytest.raises(gkd.GkdError, match=r"shards/000002 .* is damaged"):
+        gkd.open_cache("s3://caches/tiny")[12]
     with pytest.raises(gkd.GkdError, match="shards/000001"):
         list(gkd.open_cache("s3://caches/tiny"))
