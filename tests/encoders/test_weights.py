@@ -117,8 +117,8 @@ def refusing_hub(tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        address = f"http://127.0.0.1:{server.server_port}/owner/name/resolve/main/file"
+        monkeypatch.setattr("huggingface_hub.file_download.hf_hub_url", lambda *_, **__: address)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -127,7 +127,7 @@ def refusing_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "resnet10t"])
-def test_only_the_networks_faults_blame_the_network(refusing_hub, monkeypatch, name):
+def test_only_the_networks_faults_blame_the_network(refusing_hub, name):
     for *answer, message in [
         (401, "GatedRepo", "Accept its terms.*HF_TOKEN"),
         (403, "", "Accept its terms.*HF_TOKEN"),
@@ -140,9 +140,9 @@ def test_only_the_networks_faults_blame_the_network(refusing_hub, monkeypatch, n
         assert "network" not in str(caught.value)
     with pytest.raises(GkdError, match=r"^(?!.*network).*tag"):
         load_encoder("resnet10t.no_such_weights")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    refusing_hub[:] = 407, ""  # A proxy lets nothing through.
     with pytest.raises(GkdError, match="Check the network"):
-        load_encoder(f"{name}.c3_in1k" if name == "resnet10t" else name)
+        load_encoder(name)
 
 
 def as_meta_saves_it(stock):
