@@ -62,7 +62,8 @@ class _Describer(pickle.Pickler):
 def _send(channel: socket.socket, value: Any) -> None:
     describer = _Describer(message := io.BytesIO())
     describer.dump(value)
-    for part in (message.tell().to_bytes(_LENGTH_BYTES), message.getvalue(), *describer.contents):
+    channel.sendall(message.tell().to_bytes(_LENGTH_BYTES))
+    for part in (message.getbuffer(), *describer.contents):
         channel.sendall(part)
 
 

@@ -60,9 +60,10 @@ def normalisation_of(architecture: str, shaped: Any) -> dict[str, Any]:
     """The mean and std of a named ViT, which must be as large as `shaped`. GKD changes its patch and LayerScale."""
     with torch.device("meta"):
         named = timm_model(architecture, False)
+    config = named.pretrained_cfg
     if not isinstance(named, vision_transformer.VisionTransformer) or _extent(named) != _extent(shaped):
         raise ValueError(f"it is a ViT of {_extent(shaped)}, which {architecture} is not.")
-    return {key: named.pretrained_cfg[key] for key in ("mean", "std")}
+    return {key: config[key] for key in ("mean", "std")}
 
 
 def _extent(vit: Any) -> str:
