@@ -66,8 +66,8 @@ def matrix_peak() -> float:
 
 def official_step(size: int, patch: int, batch: int, steps: int, tuned: bool = False) -> float:
     """The paper's step: a live teacher and two student passes. `tuned` adds our attention and allocator settings."""
+    from gkd_offline.devices.allocator import keep_freed_memory
     from gkd_offline.devices.attention import fastest_attention
-    from gkd_offline.devices.runtime import keep_freed_memory
 
     if tuned:
         keep_freed_memory()

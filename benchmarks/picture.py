@@ -32,13 +32,13 @@ def _models(runs: Path) -> dict[str, Predictor]:
 def _tiles(models: dict[str, Predictor], frame: Path) -> dict[str, Image.Image]:
     """The models' outputs for a frame's central square. The frame itself is not ours to publish."""
     encoders = {name: model.model.encoder for name, model in models.items() if model.card.head == "linear"}
-    teacher = encoders["teacher"]
-    square = ImageOps.fit(read_image(frame), (teacher.size, teacher.size), Image.Resampling.BILINEAR)
+    teacher, card = encoders["teacher"], models["teacher"].card
+    square = ImageOps.fit(read_image(frame), (card.padded, card.padded), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(square)).permute(2, 0, 1)[None].to(teacher.mean.device)
     patches = {name: encoder(pixels).tokens[:, 1:] for name, encoder in encoders.items()}
     tiles = {}
     for name, own in patches.items():
-        colours = pca_colours(patches["teacher"], own, teacher.grid)[1]
+        colours = pca_colours(patches["teacher"], own, card.padded // card.patch)[1]
         tiles[f"PCA: {name}"] = colours[0].permute(1, 2, 0).numpy()
     for name, model in models.items():
         caption = f"linear: {name}" if name in encoders else f"{name}: distilled"

@@ -4,32 +4,27 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
 import gkd_offline
+from gkd_offline.devices.allocator import keep_freed_memory
 from gkd_offline.errors import GkdError, Interrupted
 from gkd_offline.progress import is_first_process
 from gkd_offline.settings.base import Settings, flag
+from gkd_offline.settings.signatures import ordered_fields, types_in
 
 from .printing import Result, show_facts
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
-def _types(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    if get_origin(annotation) is not Literal:
-        for inner in get_args(annotation):
-            yield from _types(inner)
-
-
 def _parameter(name: str, field: FieldInfo, positional: bool) -> click.Parameter:
     """Values stay text here. The settings class converts and checks them, as it does for Python callers."""
-    types = list(_types(field.annotation))
+    types = list(types_in(field.annotation))
     many = any(get_origin(kind) is tuple for kind in types)
     if positional:
         return click.Argument([name], nargs=-1 if many else 1, required=True)
@@ -63,6 +58,7 @@ def make_command(
         try:
             given = {key: value for key, value in options.items() if value not in (None, ())}
             checked = settings.parse(given)  # Before torch loads, so that a typing mistake is told at once.
+            keep_freed_memory()
             with contextlib.redirect_stdout(sys.stderr):
                 result = getattr(gkd_offline, function).run(checked)
         except (GkdError, OSError) as error:
@@ -75,12 +71,6 @@ def make_command(
         if result.get("ok") is False:
             sys.exit(1)
 
-    # Required options first, then the command's own, then those that it inherits.
-    owners = [vars(owner).get("__annotations__", {}) for owner in settings.__mro__]
-    fields = sorted(
-        settings.model_fields.items(),
-        key=lambda item: (not item[1].is_required(), next((i for i, own in enumerate(owners) if item[0] in own), 0)),
-    )
-    parameters = [_parameter(key, field, key == positional) for key, field in fields]
+    parameters = [_parameter(key, field, key == positional) for key, field in ordered_fields(settings)]
     parameters.append(click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON document."))
     return click.Command(name, CONTEXT, run, parameters, help=summary)

@@ -5,12 +5,23 @@ from typing import Any
 
 from gkd_offline.errors import GkdError, Interrupted
 
+__version__ = "0.2.0.dev0"
+
 # Imported on first use: most of them load torch, which `--help` and `gkd-cache info` must not wait for.
+# Editors and type checkers read __init__.pyi instead, which `python -m tests.stub` writes.
 _HOMES = {
     "build_cache": "stages.build",
     "cache_info": "stages.info",
     "check_data": "stages.check",
     "convert_cache": "stages.convert",
+    "Description": "training.run",
+    "Head": "heads.head",
+    "Loss": "losses.loss",
+    "Method": "training.method",
+    "Operation": "settings.training",
+    "Schedule": "training.schedule",
+    "fit": "training.fit",
+    "keep_freed_memory": "devices.allocator",
     "demo": "recipes.demo",
     "distill": "stages.distill",
     "evaluate": "stages.evaluate",

@@ -92,7 +92,7 @@ def segment(encoder, scenes):
 @pytest.fixture(scope="session")
 def model(home, segment):
     """A trained model for each head, made on first use."""
-    steps = {"linear": 150, "mask2former-lite": 80, "mask2former": 4}
+    steps = {"linear": 150, "fast": 60, "mask2former-lite": 80, "mask2former": 4}
     return functools.cache(lambda head="linear": segment(home / head, head=head, steps=steps[head]))
 
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def shared(name):
 
 def real_weights(name):
     """The name, if its weights can be downloaded. In CI, failing to download them fails the test."""
-    from gkd_offline.encoders.encoder import load_encoder
+    from gkd_offline.encoders.loading import load_encoder
 
     try:
         load_encoder(name)
@@ -134,3 +135,8 @@ def two_processes(tmp_path, code):
 
 def relative_error(found, wanted):
     return float((found - wanted).square().sum() / wanted.square().sum())
+
+
+def shape(width, patch=8):
+    """What a head needs to know of an encoder."""
+    return SimpleNamespace(width=width, map_widths=[width] * 4, patch=patch)

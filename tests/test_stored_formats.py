@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 
 import gkd_offline as gkd
 from gkd_offline.digests import digest_of
-from gkd_offline.heads.mask2former.head import Mask2Former
-from gkd_offline.heads.mask2former.parts import SIZES
-from tests.helpers import metrics
+from gkd_offline.heads import HEADS
+from tests.helpers import losses, shape
 
 STORED = Path(__file__).parent / "stored/format-1"
 EXPECTED = load_file(STORED / "expected.safetensors")
@@ -32,7 +31,7 @@ def test_caches(name):
 def test_a_checkpoint_resumes(tmp_path):
     run = shutil.copytree(STORED / "interrupted", tmp_path / "run")
     gkd.distill(cache=STORED / "zarr-int8", student=STORED / "model", steps=4, batch_size=2, precision="fp32", out=run)
-    assert [line["loss"] for line in metrics(run)] == pytest.approx(EXPECTED["losses"].tolist(), rel=1e-3)
+    assert losses(run) == pytest.approx(EXPECTED["losses"].tolist(), rel=1e-3)
 
 
 def test_a_model():
@@ -45,5 +44,5 @@ def test_a_model():
 )
 def test_mask2former_keeps_the_names_and_shapes_of_its_weights(head, layout):
     """These heads are too large to keep here."""
-    state = Mask2Former(SIZES[head], [16] * 4, 2, 3).state_dict()
+    state = HEADS[head](shape(16), 3).state_dict()
     assert digest_of(sorted((name, tuple(value.shape)) for name, value in state.items())) == layout

@@ -11,7 +11,7 @@ from gkd_offline.data.images import MEAN_COLOUR, Pixels
 from gkd_offline.data.kinds import Protocol
 from gkd_offline.devices.runtime import full_precision
 
-_LUMA = np.array([0.299, 0.587, 0.114])
+LUMA = np.array([0.299, 0.587, 0.114])
 _GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)
 DOMINANT_SHARE = 0.75
 
@@ -20,7 +20,7 @@ def colour_jitter(rng: np.random.Generator) -> NDArray[np.float32]:
     """A (3, 4) affine map of RGB. Brightness, contrast, saturation and hue each change half of the time."""
     brightness, contrast, saturation, hue = rng.uniform(-1, 1, 4) * (rng.random(4) < 0.5)
     identity, angle = np.eye(3), np.radians(36) * hue
-    saturate = identity + 0.5 * saturation * (identity - _LUMA)
+    saturate = identity + 0.5 * saturation * (identity - LUMA)
     turn = np.cos(angle) * identity + (1 - np.cos(angle)) / 3 + np.sin(angle) * _GREY_AXIS_CROSS
     matrix = (1 + 0.5 * contrast) * turn @ saturate
     return np.column_stack([matrix, matrix @ np.full(3, 32 * brightness)]).astype(np.float32)

@@ -1,8 +1,5 @@
 """The device, its precision, and the processes that share a job."""
 
-import ctypes
-import functools
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -18,19 +15,7 @@ if TYPE_CHECKING:
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the kernel and faulting it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 64 << 20)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(arena_max, 1)  # Or other threads would get heaps that ignore both limits.
-
-
 def default_device() -> torch.device:
-    keep_freed_memory()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -54,7 +39,7 @@ def local_device(accelerator: "Accelerator") -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def pick_precision(precision: Precision, device: torch.device) -> Precision:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gkd_offline.devices.runtime import autocast
-from gkd_offline.encoders.encoder import Encoder, VitEncoder
+from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.settings.base import Precision
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,8 @@ def _compiled_or_eager(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return forward
 
 
-def compile_blocks(encoder: Encoder, pixels: Tensor, precision: Precision) -> None:
+def compile_blocks(encoder: VitEncoder, pixels: Tensor, precision: Precision) -> None:
     """Compile a ViT's blocks, and keep them only if they run and agree with eager code on `pixels`."""
-    if not isinstance(encoder, VitEncoder):
-        return
 
     def tokens() -> Tensor:
         with autocast(pixels.device, precision):

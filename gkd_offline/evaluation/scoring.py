@@ -38,6 +38,7 @@ def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, A
     if scores["miou"] is None:
         raise GkdError(f"{data.name} has no labelled pixel to score. Check --ignore-label.")
     how = {
+        "inference": "whole" if predictor.sees_whole((1, 1)) else "windows",
         "window": predictor.card.crop,
         "stride": predictor.stride,
         "scales": list(settings.scale),

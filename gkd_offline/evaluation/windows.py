@@ -35,6 +35,8 @@ class _Layer:
     row_cover: Tensor
     column_cover: Tensor
     strip: Tensor
+    height: int
+    """The rows that the strip would have in all."""
     first_row: int = 0
     finished_rows: int = 0
 
@@ -43,10 +45,14 @@ class Mosaic:
     """Collects the scores of an image's windows, in the order of `windows()`, into its labels."""
 
     def __init__(
-        self, scales: list[Tensor], flip: bool, size: tuple[int, int], classes: int, crop: int, stride: int
+        self, scales: list[Tensor], flip: bool, size: tuple[int, int], classes: int, crop: int | None, stride: int
     ) -> None:
-        """`scales` are (3, h, w) pixels on the device. `size` is the (width, height) of the labels."""
-        self.crop, self.classes = crop, classes
+        """`scales` are (3, h, w) pixels on the device. `size` is the (width, height) of the labels.
+
+        With no `crop`, each scale is one window.
+        """
+        self.whole, self.classes = crop is None, classes
+        self.crop = crop or max(max(pixels.shape) for pixels in scales)
         self.labels: NDArray[np.uint8] = np.empty(size[::-1], np.uint8)
         self._done_rows = 0
         self._layers = [
@@ -61,7 +67,9 @@ class Mosaic:
                 cover[start : start + self.crop] += 1
         rows, columns = (cover.to(pixels.device, non_blocking=True) for cover in covers)
         strip = rows.new_zeros(0, pixels.shape[2], self.classes)
-        return _Layer(pixels.flip(2) if mirrored else pixels, mirrored, tops, lefts, rows, columns, strip)
+        return _Layer(
+            pixels.flip(2) if mirrored else pixels, mirrored, tops, lefts, rows, columns, strip, pixels.shape[1]
+        )
 
     def windows(self) -> Iterator[tuple[Window, Tensor]]:
         """Every window with its pixels. All scales move down the image together."""
@@ -74,6 +82,11 @@ class Mosaic:
     def add(self, window: Window, scores: Tensor) -> bool:
         """Add a window's (K, crop, crop) scores. Returns whether the labels are now complete."""
         layer = self._layers[window.layer]
+        if self.whole:  # Its scores are resized once, from the head's resolution to the labels'.
+            layer.strip = scores.permute(1, 2, 0)
+            layer.height = layer.finished_rows = len(layer.strip)
+            self._emit()
+            return self._done_rows == len(self.labels)
         _, height, width = layer.pixels.shape
         low, right = min(height, window.top + self.crop), min(width, window.left + self.crop)
         if window.left == 0:  # A new row of windows: drop the rows that are spent, and make room.
@@ -89,7 +102,7 @@ class Mosaic:
 
     def _source_rows(self, layer: _Layer) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
         """For each row of the labels and one more: the two rows to blend, and the lower one's share."""
-        height = layer.pixels.shape[1]
+        height = layer.height
         spots = ((np.arange(len(self.labels) + 1) + 0.5) * (height / len(self.labels)) - 0.5).clip(0, height - 1)
         return np.floor(spots).astype(np.int64), np.ceil(spots).astype(np.int64), spots % 1
 
@@ -109,10 +122,11 @@ class Mosaic:
         upper, lower, share = (values[rows] for values in self._source_rows(layer))
         first, last = int(upper[0]), int(lower[-1]) + 1
         scores = layer.strip[first - layer.first_row : last - layer.first_row]
-        same_size = layer.pixels.shape[1:] == self.labels.shape
+        same_size = (layer.height, scores.shape[1]) == self.labels.shape
         if same_size and len(self._layers) == 1:
             return scores  # Dividing a pixel's scores by its cover cannot change which is largest.
-        scores = scores / (layer.row_cover[first:last, None] * layer.column_cover)[..., None]
+        if not self.whole:
+            scores = scores / (layer.row_cover[first:last, None] * layer.column_cover)[..., None]
         if not same_size:
             weight = torch.from_numpy(share).float().to(scores.device)[:, None, None]
             scores = scores[(upper - first).tolist()].lerp_(scores[(lower - first).tolist()], weight)

@@ -1,106 +1,77 @@
 """An encoder with a head, and the folder that stores them."""
 
-import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from gkd_offline.digests import digest, digest_of
-from gkd_offline.encoders.encoder import Encoder, Features, as_map, load_encoder, resize_map
+from gkd_offline import own_code
+from gkd_offline.encoders.encoder import ENCODER, Encoder, Features, resize_map
+from gkd_offline.encoders.loading import load_encoder, load_weights
 from gkd_offline.errors import GkdError
-from gkd_offline.files import read_versioned, write_bytes, write_json
-from gkd_offline.heads.mask2former.head import Mask2Former, MaskPrediction
-from gkd_offline.heads.mask2former.parts import SIZES
-from gkd_offline.settings.base import Settings
-from gkd_offline.settings.cache import Resize
-from gkd_offline.settings.training import HeadName
-
-FORMAT_VERSION = 1
-CARD, HEAD, ENCODER = "model.json", "head.safetensors", "encoder"
+from gkd_offline.files import write_bytes, write_json
+from gkd_offline.heads import HEADS
+from gkd_offline.heads.card import CARD, HEAD, ModelCard, read_card
+from gkd_offline.heads.head import EncoderShape, Head
+from gkd_offline.own_code import Part
+from gkd_offline.settings.base import flag
 
 
-class ModelCard(Settings):
-    """All that a model needs beside its weights."""
+def make_head(part: Part, encoder: EncoderShape, classes: int, options: Mapping[str, bool]) -> Head:
+    builder, name = own_code.find(part, HEADS, "--head"), own_code.name_of(part)
+    for option in options:
+        if not own_code.takes(builder, option):
+            raise GkdError(f"{flag(option)} does not apply to the head {name}.")
+    if not isinstance(head := own_code.build(builder, encoder, classes, **options), Head):
+        raise GkdError(f"The head {name} must be a subclass of gkd_offline.Head.")
+    return head
 
-    format_version: int = FORMAT_VERSION
-    head: HeadName
-    crop: int
-    patch: int
-    resize: Resize
-    image_size: int | None
-    upsample_masks: bool
-    classes: tuple[str, ...]
-    colours: tuple[tuple[int, int, int], ...] | None
-    ignore_label: int | None
 
-    @property
-    def padded(self) -> int:
-        """The crop, rounded up to whole patches."""
-        return math.ceil(self.crop / self.patch) * self.patch
+def head_of(card: ModelCard, code: Sequence[Part], holder: object) -> Part:
+    return card.head if card.head in HEADS else own_code.among(card.head, code, holder)
 
 
 class Segmenter(nn.Module):
-    """(B, 3, crop, crop) pixels in 0..255 to (B, K, crop, crop) class scores."""
+    """(B, 3, H, W) pixels in 0..255 to (B, K, H, W) class scores."""
 
-    def __init__(self, encoder: Encoder, card: ModelCard) -> None:
+    def __init__(self, encoder: Encoder, card: ModelCard, head: Part | None = None) -> None:
+        """`head` is needed if it is a user's own."""
         super().__init__()
-        self.card = card
-        self.encoder = encoder.resize(card.padded, card.patch, card.resize)
-        self.head: nn.Module
-        if card.head == "linear":
-            self.head = nn.Linear(encoder.width, len(card.classes))
-        else:
-            self.head = Mask2Former(SIZES[card.head], encoder.map_widths, encoder.grid, len(card.classes))
+        self.card, self.encoder = card, encoder.resize(None, card.patch, card.resize)
+        self.head = make_head(card.head if head is None else head, encoder, len(card.classes), card.head_options)
 
     def encode(self, pixels: Tensor) -> Features:
-        return self.encoder(pixels, maps=self.card.head != "linear")
+        return self.encoder(pixels, maps=self.head.reads_maps)
 
-    def decode(self, features: Features) -> Tensor | MaskPrediction:
-        if self.card.head == "linear":
-            return as_map(self.head(features.tokens[:, 1:]), self.encoder.grid)
-        return self.head(features.maps)
-
-    def pad(self, pixels: Tensor) -> Tensor:
-        """Fill (..., 3, h, w) pixels up to the padded crop with the encoder's mean colour."""
-        right, low = self.card.padded - pixels.shape[-1], self.card.padded - pixels.shape[-2]
-        if not (right or low):
-            return pixels.float()
-        return F.pad(pixels - self.encoder.mean, (0, right, 0, low)) + self.encoder.mean
-
-    def coarse_scores(self, padded_pixels: Tensor) -> Tensor:
-        """Class scores of the padded crop, at the head's own resolution."""
-        output = self.decode(self.encode(padded_pixels))
-        if isinstance(output, MaskPrediction):
-            return output.scores(self.card.padded if self.card.upsample_masks else None)
-        return output.float()
+    def coarse_scores(self, pixels: Tensor) -> Tensor:
+        """Class scores at the head's own resolution. They cover the pixels as padded to whole patches."""
+        return self.head.scores(self.head(self.encode(pixels)))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        scores = resize_map(self.coarse_scores(self.pad(pixels)), self.card.padded)
-        return scores[..., : self.card.crop, : self.card.crop]
+        """A model that works in windows fills smaller pixels up to its crop, and gives scores for all of that."""
+        least, patch = 0 if self.card.whole_images else self.card.crop, self.card.patch
+        height, width = (max(least, side) for side in pixels.shape[-2:])
+        padded = [-(-side // patch) * patch for side in (height, width)]
+        return resize_map(self.coarse_scores(self.encoder.pad(pixels, *padded)), padded)[..., :height, :width]
 
     def save_head(self, folder: Path) -> None:
         """Write the head and then the card, whose presence marks a whole model."""
-        write_bytes(folder / HEAD, save({key: v.contiguous() for key, v in self.head.state_dict().items()}))
+        write_bytes(folder / HEAD, save({key: v.contiguous().clone() for key, v in self.head.state_dict().items()}))
         write_json(folder / CARD, self.card.model_dump(mode="json"))
 
 
-def load_segmenter(folder: Path, device: torch.device) -> Segmenter:
-    if not (folder / CARD).is_file():
-        raise GkdError(f"{folder} holds no model. Give the --out of a finished `gkd-segment train`.")
-    card = ModelCard.parse(read_versioned(folder / CARD, FORMAT_VERSION))
-    # RUN/last shares a frozen encoder with its run.
-    home = folder if (folder / ENCODER).is_dir() else folder.resolve().parent
-    model = Segmenter(load_encoder(str((home / ENCODER).absolute())), card)
-    try:
-        model.head.load_state_dict(load_file(folder / HEAD), strict=True)
-    except (SafetensorError, RuntimeError, OSError) as error:
-        raise GkdError(f"{folder / HEAD} is missing or damaged: {str(error)[:200]}") from error
+def encoder_folder(model: Path) -> Path:
+    """RUN/last shares a frozen encoder with its run."""
+    return ((model if (model / ENCODER).is_dir() else model.resolve().parent) / ENCODER).absolute()
+
+
+def load_segmenter(folder: Path, device: torch.device, code: Sequence[Part] = ()) -> Segmenter:
+    """`code` holds the user's classes that the model may be built on."""
+    card = read_card(folder)
+    with torch.random.fork_rng(devices=[]):  # Building layers draws their first weights.
+        encoder = load_encoder(str(encoder_folder(folder)), code=code, revision=card.encoder_revision)
+        model = Segmenter(encoder, card, head_of(card, code, folder))
+    load_weights(model.head, folder / HEAD)
     return model.requires_grad_(False).eval().to(device)
-
-
-def model_fingerprint(folder: Path) -> str:
-    return digest_of([(folder / CARD).read_text(), digest((folder / HEAD).read_bytes())])

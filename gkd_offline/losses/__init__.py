@@ -1,1 +1,30 @@
-"""Distillation and segmentation losses."""
+"""Distillation losses, by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from gkd_offline import own_code
+from gkd_offline.errors import GkdError
+from gkd_offline.losses.cwd import ChannelWise
+from gkd_offline.losses.loss import Loss, PlainLoss
+from gkd_offline.losses.qsd import MseLoss, QueryLoss
+from gkd_offline.settings.base import flag
+
+LOSSES: dict[str, type[nn.Module]] = {"qsd": QueryLoss, "mse": MseLoss, "cwd": ChannelWise}
+
+
+def make_loss(
+    part: own_code.Part, student_width: int, teacher_width: int, options: Mapping[str, Any], masking: bool = True
+) -> Loss:
+    """`options` are the user's, which the loss must take. Without `masking` there are no masked views to learn from."""
+    builder, name = own_code.find(part, LOSSES, "--loss"), own_code.name_of(part)
+    for option in options:
+        if not own_code.takes(builder, option):
+            raise GkdError(f"{flag(option)} does not apply to the loss {name}.")
+    if not masking and own_code.takes(builder, "mask_weight"):
+        options = {**options, "mask_weight": 0}
+    if not isinstance(loss := own_code.build(builder, student_width, teacher_width, **options), nn.Module):
+        raise GkdError(f"The loss {name} must be an nn.Module.")
+    return loss if isinstance(loss, Loss) else PlainLoss(loss)

@@ -1,20 +1,18 @@
-"""GKD's query-based soft distillation."""
+"""GKD's query-based soft distillation, and the plain regression that is left without its queries."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gkd_offline.devices.attention import attend
-from gkd_offline.settings.training import LossName
+from gkd_offline.losses.loss import Loss, Tokens
+from gkd_offline.losses.ridge import Ridge
 
-
-@dataclass(frozen=True)
-class Weights:
-    cls: float = 1
-    feat: float = 1
-    mask: float = 1
+# The query starts as the value's fit, scaled so that a perfect prediction gives its own token this
+# logit. Attention then begins near the diagonal, whatever the norm of the teacher's tokens.
+DIAGONAL_LOGIT = 40.0
 
 
 class Projection(nn.Module):
@@ -26,7 +24,7 @@ class Projection(nn.Module):
         return self.linear(self.norm(tokens))
 
 
-class Head(nn.Module):
+class Term(nn.Module):
     """softmax(query(s) @ t.T) @ value(s), unscaled. Without a query it is the value projection alone."""
 
     def __init__(self, student: int, teacher: int, soft: bool) -> None:
@@ -40,31 +38,60 @@ class Head(nn.Module):
         # The weights sum to one, so mixing before the linear layer is the same, at the student's width.
         return self.value.linear(attend(self.query(student), teacher, self.value.norm(student)))
 
+    def error(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return F.mse_loss(self(student, teacher).float(), teacher)
 
-class DistillationLoss(nn.Module):
-    """The cls, feat and mask terms. `mse` drops the queries, which leaves plain regression."""
+    @torch.no_grad()
+    def start_from(self, ridge: Ridge) -> None:
+        weight, bias = ridge.solve()
+        for projection, factor in ((self.value, 1.0), (self.query, DIAGONAL_LOGIT / ridge.mean_square_norm)):
+            if projection is not None:
+                projection.linear.weight.copy_(factor * weight)
+                projection.linear.bias.copy_(factor * bias)
 
-    def __init__(self, student: int, teacher: int, kind: LossName, weights: Weights) -> None:
+
+class QueryLoss(Loss):
+    """The cls, feat and mask terms."""
+
+    soft = True
+    thread_safe = True
+
+    def __init__(
+        self, student: int, teacher: int, cls_weight: float = 1, feat_weight: float = 1, mask_weight: float = 1
+    ) -> None:
         super().__init__()
-        self.weights = weights
-        self.cls = Head(student, teacher, soft=False)  # Attention over a single key is the identity.
-        self.feat = Head(student, teacher, soft=kind == "qsd")
-        self.mask = Head(student, teacher, soft=kind == "qsd") if weights.mask else None
+        self.weights, self.masks = {"cls": cls_weight, "feat": feat_weight, "mask": mask_weight}, mask_weight > 0
+        self.cls = Term(student, teacher, soft=False)  # Attention over a single key is the identity.
+        self.feat = Term(student, teacher, self.soft)
+        self.mask = Term(student, teacher, self.soft) if self.masks else None
 
-    def forward(
-        self, full: Tensor, masked: Tensor | None, teacher: Tensor, mask_teacher: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        """All tokens are (B, 1 + N, C) with CLS first. `mask_teacher` defaults to `teacher`."""
-        patches = teacher.shape[1] - 1
-        cls = F.mse_loss(self.cls(full[:, 0], teacher[:, 0]).float(), teacher[:, 0])
-        feat = _regress(self.feat, full, teacher)
+    def _pairs(self, tokens: Tokens) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each term's input and target."""
+        student, teacher, masked_student, masked_teacher = tokens
+        pairs = {"cls": (student[:, 0], teacher[:, 0]), "feat": (student[:, 1:], teacher[:, 1:])}
+        if self.masks and masked_student is not None and masked_teacher is not None:
+            pairs["mask"] = masked_student[:, 1:], masked_teacher[:, 1:]
+        return pairs
+
+    def forward(self, tokens: Tokens) -> dict[str, Tensor]:
+        terms = {name: getattr(self, name).error(*pair) for name, pair in self._pairs(tokens).items()}
+        count = tokens.teacher.shape[1]
         # The feat term covers the CLS prediction as well, as one token among 1 + N.
-        terms = {"cls": cls, "feat": (cls + patches * feat) / (1 + patches)}
-        if self.mask is not None and masked is not None:
-            terms["mask"] = _regress(self.mask, masked, teacher if mask_teacher is None else mask_teacher)
-        total = torch.stack([getattr(self.weights, name) * term for name, term in terms.items()]).sum()
-        return {"loss": total, **terms}
+        terms["feat"] = (terms["cls"] + (count - 1) * terms["feat"]) / count
+        return {"loss": torch.stack([self.weights[name] * term for name, term in terms.items()]).sum(), **terms}
+
+    def warm_start(self, sample: Iterable[Tokens]) -> None:
+        """In closed form."""
+        fits: dict[str, Ridge] = {}
+        for tokens in sample:
+            for name, pair in self._pairs(tokens).items():
+                fits.setdefault(name, Ridge()).add(*pair)
+        for name, ridge in fits.items():
+            getattr(self, name).start_from(ridge)
+
+    def predict(self, tokens: Tokens) -> Tensor:
+        return self.feat(*self._pairs(tokens)["feat"])
 
 
-def _regress(head: Head, student: Tensor, teacher: Tensor) -> Tensor:
-    return F.mse_loss(head(student[:, 1:], teacher[:, 1:]).float(), teacher[:, 1:])
+class MseLoss(QueryLoss):
+    soft = False

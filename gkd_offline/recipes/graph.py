@@ -3,14 +3,16 @@
 import graphlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gkd_offline import own_code
 from gkd_offline.errors import GkdError, suggestion
 from gkd_offline.recipes.identity import Keys
 from gkd_offline.recipes.recipe import KINDS, MAX_RUNS, Recipe, Stage
+from gkd_offline.training.record import IMPLIED_BY_FORMAT_1, RUN, read_run
 
 _READS = {
     "cache": ("build",),
@@ -49,7 +51,7 @@ def _alternatives(
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise GkdError(f"{recipe.name}: the grid of {name} needs a list for {key}, such as [1, 2].")
-    if math.prod(map(len, grid.values())) > MAX_RUNS:
+    if math.prod(map(len, grid.values())) * (len(stage.variants) or 1) > MAX_RUNS:
         raise GkdError(f"{recipe.name}: the grid of {name} is over the limit of {MAX_RUNS} runs.")
     for variant, changes in (stage.variants or {"": {}}).items():
         fixed = {key: recipe.substitute(value) for key, value in {**stage.settings, **changes}.items()}
@@ -131,10 +133,12 @@ def _step(
         for parent in parents.values():
             if parent.kind in ("distill", "segment"):
                 options.setdefault("seed", parent.settings.seed)
+    if "code" in KINDS[kind].settings.model_fields and (code := _own_classes(parents.values())):
+        options.setdefault("code", code)
     by_folder = {str(parent.folder): parent for parent in parents.values()}
     try:
         settings = KINDS[kind].settings.parse({**options, "out": store})
-        folder = store / keys.of(kind, settings, {path: parent.key for path, parent in by_folder.items()})
+        folder = _folder(kind, settings, store, keys, {path: parent.key for path, parent in by_folder.items()})
     except GkdError as error:
         raise GkdError(f"{recipe.name}, stage {name}: {error}") from None
     return Step(
@@ -145,3 +149,21 @@ def _step(
         by_folder,
         choices,
     )
+
+
+def _own_classes(parents: Iterable[Step]) -> list[Any]:
+    """The user's classes that earlier stages were given, which their models need in order to load."""
+    settings = [vars(parent.settings) for parent in parents]
+    parts = (part for own in settings for part in (*map(own.get, ("student", "encoder", "head")), *own.get("code", ())))
+    return list(dict.fromkeys(filter(own_code.is_own, parts)))
+
+
+def _folder(kind: str, settings: Any, store: Path, keys: Keys, upstream: dict[str, str]) -> Path:
+    """A stored run keeps its place when a recipe comes to spell out a newer setting, at the value that the run had."""
+    implied = IMPLIED_BY_FORMAT_1.get(kind, {})
+    spelt = [key for key, value in settings.changed(*implied).items() if value == implied[key]]
+    defaults = {key: type(settings).model_fields[key].default for key in spelt}
+    earlier = store / keys.of(kind, settings.model_copy(update=defaults), upstream)
+    if spelt and (earlier / RUN).is_file() and all(read_run(earlier)["settings"][key] == implied[key] for key in spelt):
+        return earlier
+    return store / keys.of(kind, settings, upstream)

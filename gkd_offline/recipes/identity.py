@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gkd_offline import own_code
 from gkd_offline.cache.manifest import read_manifest
 from gkd_offline.cache.storage import open_storage
 from gkd_offline.data.classes import find_class_file, read_classes
@@ -13,9 +14,7 @@ from gkd_offline.data.listing import MissingSplit
 from gkd_offline.data.unlabelled import find_images
 from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.settings.base import Settings
-from gkd_offline.settings.training import Operation
-
-_NO_EFFECT = {*Operation.model_fields.keys() - {"precision"}, "out", "spec", "skip_unreadable"}
+from gkd_offline.training.identity import identity
 
 
 def _images(source: str) -> Any:
@@ -33,6 +32,8 @@ def _data(text: str) -> Any:
 
 
 def _weights(name: str) -> Any:
+    if own_code.is_own(name):
+        return own_code.identify(name)
     path = Path(name if Path(name).exists() else name.partition("=")[2] or name)
     files = sorted([*path.glob("*.safetensors"), *path.glob("*/*.safetensors"), *path.glob("*.bin")])
     return name, files_fingerprint([path] if path.is_file() else files)
@@ -60,17 +61,18 @@ class Keys:
     def of(self, kind: str, settings: Settings, upstream: dict[str, str]) -> str:
         """`upstream` maps the paths of earlier stages to their keys."""
         # Defaults are left out, so that a release that adds a setting does not invalidate a cache.
-        values = settings.model_dump(mode="json", exclude_defaults=True, exclude=_NO_EFFECT)
+        values = settings.model_dump(mode="json", exclude_defaults=True)
         if kind == "build":
             values.pop("batch_size", None)
         # Left unset, these are chosen from the cache or the budget, so naming their default is a choice too.
         chosen = {"resize"} if kind == "distill" else {"codec", "views"} if "disk_budget" in values else set()
         values.update(settings.model_dump(include=chosen & settings.model_fields_set))
-        for name, reader in _READERS.items():
-            if name in values:
-                texts = values[name] if isinstance(values[name], list) else [values[name]]
-                values[name] = [upstream.get(text) or self._read(reader, text) for text in texts]
-        return f"{kind}-{digest_of([values])[:12]}"
+        values.update({key: own_code.identify(values[key]) for key in values.keys() & {"loss", "distill_loss", "head"}})
+        inputs = {}
+        for name in values.keys() & _READERS.keys():
+            texts = values[name] if isinstance(values[name], list) else [values[name]]
+            inputs[name] = [upstream.get(text) or self._read(_READERS[name], text) for text in texts]
+        return f"{kind}-{digest_of([identity(values, inputs)])[:12]}"
 
     def _read(self, reader: Callable[[str], Any], text: str) -> Any:
         if (reader, text) not in self._seen:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gkd_offline.reporting.findings import Findings
-from gkd_offline.training.run import read_metrics, read_run
+from gkd_offline.training.record import read_metrics, read_run
 
 WIDTH, HEIGHT = 420, 200
 _CURVES = {

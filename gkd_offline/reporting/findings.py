@@ -11,8 +11,8 @@ from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.metrics import target_mean
 from gkd_offline.files import read_versioned
-from gkd_offline.settings.training import Operation
-from gkd_offline.training.run import FORMAT_VERSION, RUN, SCORES, read_run
+from gkd_offline.training.identity import seedless_identity
+from gkd_offline.training.record import FORMAT_VERSION, RUN, SCORES, read_run
 
 Domains = dict[str, dict[str, Any]]
 
@@ -102,6 +102,5 @@ def _earlier_run(folder: Path) -> Path | None:
 
 def _lineage(folder: Path) -> Any:
     """All that shaped a run and those before it, except for seeds."""
-    run, earlier = read_run(folder), _earlier_run(folder)
-    varying = {"seed", "out", *Operation.model_fields, *(("encoder", "init") if earlier else ())}
-    return {key: value for key, value in run["settings"].items() if key not in varying}, earlier and _lineage(earlier)
+    earlier = _earlier_run(folder)
+    return seedless_identity(read_run(folder), earlier and _lineage(earlier))

@@ -16,7 +16,7 @@ from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import load_model
 from gkd_offline.reporting.findings import Findings
-from gkd_offline.training.run import PICTURES
+from gkd_offline.training.record import PICTURES
 
 log = logging.getLogger(__name__)
 MOST_PICTURED = 12

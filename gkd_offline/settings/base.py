@@ -5,11 +5,13 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from gkd_offline.errors import GkdError, suggestion
+from gkd_offline.own_code import name_of
+from gkd_offline.settings.signatures import documented, signature_of
 
 
 def _many(value: Any) -> Any:
@@ -30,6 +32,13 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_home)]
 """A name, a URL or a path."""
 Names = Annotated[tuple[Name, ...], BeforeValidator(_many)]
 Location = Annotated[Path, BeforeValidator(_local)]
+Code = Annotated[
+    Annotated[str, Field(min_length=1)] | Callable[..., Any],
+    BeforeValidator(_home),
+    PlainSerializer(lambda part: part if isinstance(part, str) else name_of(part)),
+]
+"""A name, a path, FILE.py:Class, module:Class, or in Python a class or an instance."""
+Codes = Annotated[tuple[Code, ...], BeforeValidator(_many)]
 Many = BeforeValidator(_many)
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -48,6 +57,20 @@ class Settings(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             raise GkdError(" ".join(cls._explain(problem) for problem in error.errors()[:5])) from None
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The settings that were given."""
+        return frozenset(key for key in self.model_fields_set if getattr(self, key) is not None)
+
+    def changed(self, *keys: str) -> dict[str, Any]:
+        """Those of the settings that differ from their defaults."""
+        fields = type(self).model_fields
+        return {key: getattr(self, key) for key in keys if getattr(self, key) != fields[key].default}
+
+    def filled(self, **defaults: Any) -> Self:
+        """With these values for the settings that are None."""
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -73,32 +96,42 @@ class Compute(Settings):
 
 class Loading(Compute):
     workers: int | None = Field(None, ge=0, le=256)
-    """Loader processes. Default: by the number of cores."""
+    """Loader workers. Default: by the cores and the memory."""
+
+
+class Trusted(Settings):
+    code: Codes = ()
+    """A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported."""
 
 
 S = TypeVar("S", bound=Settings)
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 
 
-class Command(Generic[S, R]):
-    """A stage as a public function: keyword arguments in, validated settings to the stage."""
+class Command(Protocol[R]):
+    """A public function. `run` takes settings that have been parsed already."""
 
-    def __init__(self, settings: type[S], run: Callable[[S], R], positional: str | None) -> None:
-        functools.update_wrapper(self, run)
-        self.settings, self.run, self.positional = settings, run, positional
+    settings: type[Settings]
+    run: Callable[[Any], Any]
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        self.settings.model_rebuild()
-        return inspect.signature(self.settings).replace(return_annotation=inspect.Signature.empty)
-
-    def __call__(self, *first: Any, **options: Any) -> R:
-        if first:
-            if self.positional is None or len(first) > 1 or self.positional in options:
-                raise TypeError(f"{self.run.__name__}() takes its settings as keyword arguments")
-            options[self.positional] = first[0]
-        return self.run(self.settings.parse(options))
+    def __call__(self, *first: Any, **options: Any) -> R: ...
 
 
-def command(settings: type[S], positional: str | None = None) -> Callable[[Callable[[S], R]], Command[S, R]]:
-    return lambda run: Command(settings, run, positional)
+def command(settings: type[S], positional: str | None = None) -> Callable[[Callable[[S], R]], Command[R]]:
+    """Turn a stage into a function whose parameters, defaults and documentation are its settings'."""
+
+    def decorate(run: Callable[[S], R]) -> Command[R]:
+        @functools.wraps(run)
+        def function(*first: Any, **options: Any) -> R:
+            if first:
+                if positional is None or len(first) > 1 or positional in options:
+                    raise TypeError(f"{run.__name__}() takes its settings as keyword arguments")
+                options[positional] = first[0]
+            return run(settings.parse(options))
+
+        signature = signature_of(settings, positional, inspect.signature(run).return_annotation)
+        vars(function).update(settings=settings, run=run, __signature__=signature)
+        function.__doc__ = documented(settings, inspect.getdoc(run) or "")
+        return function  # type: ignore[return-value]
+
+    return decorate

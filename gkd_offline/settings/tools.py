@@ -5,13 +5,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gkd_offline.settings.base import Compute, Location, Many, Name, Names, Settings
+from gkd_offline.settings.base import Compute, Location, Many, Name, Names, Settings, Trusted
 from gkd_offline.settings.data import LabelledData
+from gkd_offline.settings.training import Inference
 
 REPORT_SIGNATURE = b'name="generator" content="gkd-offline"'
 
 
-class ModelSettings(Settings):
+class ModelSettings(Trusted):
     model: Location
     """A gkd-segment run. Its best model is used; RUN/last is the last one."""
 
@@ -23,6 +24,8 @@ class InferenceSettings(Compute, ModelSettings):
     """Test at this scale. Repeat to average several."""
     flip: bool = False
     """Also average over the mirrored image."""
+    inference: Inference = "auto"
+    """Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride."""
     stride: int | None = Field(None, ge=1)
     """Step between windows. Default: two thirds of the crop."""
     batch_size: int | None = Field(None, ge=1, le=1024)

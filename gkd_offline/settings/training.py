@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gkd_offline.settings.base import Loading, Location, Many, Name, Names, Seed, Settings, flag
+from gkd_offline.own_code import name_of
+from gkd_offline.settings.base import Code, Loading, Location, Many, Name, Names, Seed, Settings, Trusted, flag
 from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec
 from gkd_offline.settings.data import LabelledData
 
-HeadName = Literal["mask2former", "mask2former-lite", "linear"]
-LossName = Literal["qsd", "mse"]
+Inference = Literal["auto", "whole", "windows"]
 OptimiserName = Literal["adamw", "muon"]
 
 
@@ -28,28 +28,35 @@ class Operation(Loading):
     """Also log to TensorBoard or Weights & Biases."""
 
 
-class Schedule(Settings):
+class ScheduleSettings(Settings):
     steps: int | None = Field(None, ge=0, le=10**8)
     """Optimiser steps. Default: by the size of the data."""
     batch_size: int | None = Field(None, ge=1, le=65536)
     """Images in one step, over all processes."""
     lr: float | None = Field(None, gt=0, le=1)
-    """Peak learning rate. Default: by the length and batch of the run."""
+    """Peak learning rate. Default: by the run's length and batch, and by what the encoder is measured to bear."""
     warmup_steps: int | None = Field(None, ge=0)
-    """Steps of linear warm-up. Default: 3% of the run, at most 1,000."""
+    """Steps of linear warm-up. Default: 3% of the run, at most 1,000, and at least 20 if trained weights change."""
     weight_decay: float = Field(0.05, ge=0)
     """AdamW's weight decay. Norms, biases and Mask2Former's embeddings get none."""
+    seed: Seed = 0
+    """Seed of everything random."""
 
 
-class DistillSettings(Operation, Schedule, ViewSpec):
+class Training(Operation, ScheduleSettings, Trusted):
+    blocks: int | None = Field(None, ge=1)
+    """Keep only a ViT's first N blocks, which makes it faster."""
+
+
+class DistillSettings(Training, ViewSpec):
     cache: Names = ()
     """A cache's folder or URL. Repeat to train on several."""
     teacher: Name | None = None
     """Train with this live teacher on --images, instead of a cache."""
     images: Names = ()
     """The live teacher's images: a folder or KIND:FOLDER[:SPLIT]. Repeat for several."""
-    student: Name | None = None
-    """A timm name, a name such as dinov2_vits14, or local weights. Default: deit_tiny_patch16_224."""
+    student: Code | None = None
+    """A timm name, a name such as dinov2_vits14, local weights, or FILE.py:Class. Default: deit_tiny_patch16_224."""
     init: Name = "pretrained"
     """The student's first weights: pretrained, random, an earlier run, or a file."""
     out: Location | None = None
@@ -58,8 +65,8 @@ class DistillSettings(Operation, Schedule, ViewSpec):
     """Length as passes over the records, or over the images with a live teacher."""
     views: int | None = Field(None, ge=1)
     """Use only the first N views of each image. Default: all, or fresh ones with a live teacher."""
-    loss: LossName = "qsd"
-    """qsd: query-based soft distillation. mse: plain regression."""
+    loss: Code = "qsd"
+    """qsd: query-based soft distillation. mse: plain regression. cwd: channel-wise. Or FILE.py:Class."""
     cls_weight: float = Field(1, ge=0)
     """Weight of the CLS term."""
     feat_weight: float = Field(1, ge=0)
@@ -71,9 +78,11 @@ class DistillSettings(Operation, Schedule, ViewSpec):
     optimiser: OptimiserName = "adamw"
     """adamw: the paper's. muon: fewer, slower steps to the same error, at 2.5 times --lr for weight matrices."""
     warm_start: bool = True
-    """Fit the heads by ridge regression before the first step."""
+    """Fit the loss's own layers to the untouched student before the first step."""
     photometric: bool = False
     """Jitter the colours of the student's input, so that reused views differ."""
+    corrupt: float | None = Field(None, ge=0, le=1)
+    """Share of the student's inputs under strong changes of light, weather and sensor. Default: 0.5."""
     held_out: int | None = Field(None, ge=0)
     """Images kept out of training to measure the feature error. Default: 2%, at most 32."""
 
@@ -93,7 +102,7 @@ class DistillSettings(Operation, Schedule, ViewSpec):
 
     @property
     def folder(self) -> Path:
-        return self.out or Path("runs") / Path(self.student or "student").stem
+        return self.out or Path("runs") / Path(name_of(self.student or "student")).stem
 
 
 def _fraction(value: Any) -> Any:
@@ -103,17 +112,17 @@ def _fraction(value: Any) -> Any:
         raise ValueError("write a number such as 0.25, or a fraction such as 1/16") from None
 
 
-class SegmentSettings(Operation, Schedule, LabelledData):
-    encoder: Name
-    """A distillation run, a model name, or local weights."""
+class SegmentSettings(Training, LabelledData):
+    encoder: Code | None = None
+    """A distillation run, a model name, local weights, or FILE.py:Class. Required, unless --init is a run."""
     data: Names = Field(min_length=1)
     """Labelled data: a folder or KIND:FOLDER[:SPLIT]. Repeat for several source domains."""
     out: Location
     """The run's folder."""
-    init: Literal["pretrained", "random"] = "pretrained"
-    """Whether the encoder keeps its weights."""
-    head: HeadName = "mask2former"
-    """The decoder."""
+    init: Name = "pretrained"
+    """pretrained or random: the encoder's first weights. Or a finished model, to train on from, head and all."""
+    head: Code = "mask2former"
+    """fast, linear, mask2former, mask2former-lite, or FILE.py:Class."""
     crop: int = Field(512, ge=32, le=2048)
     """Side of the training crop and of the test window."""
     patch: int | None = Field(None, ge=4, le=64)
@@ -122,7 +131,7 @@ class SegmentSettings(Operation, Schedule, LabelledData):
     """How patch kernels are resized: pseudo-inverse, or the paper's bicubic."""
     image_size: int | None = Field(None, ge=16, le=4 * MAX_SIZE)
     """Short side at which images are seen; training varies it from 0.5x to 2x. Default: the dataset's."""
-    label_fraction: Annotated[float, BeforeValidator(_fraction)] = Field(1, gt=0, le=1)
+    label_fraction: Annotated[float, Fraction, BeforeValidator(_fraction)] = Field(1, gt=0, le=1)
     """Train on a seeded share of the labels, such as 1/16."""
     val: Names = ()
     """Data that selects the best model. Default: the source's val split, or a part of --data."""
@@ -130,34 +139,54 @@ class SegmentSettings(Operation, Schedule, LabelledData):
     """Share held out, at most 100 images, when there is no val split. 0 turns validation off."""
     val_every: int | None = Field(None, ge=1)
     """Steps between validations. Default: a tenth of the run, at least 200."""
-    unfreeze: bool = False
-    """Train the encoder too."""
-    encoder_lr_scale: float = Field(0.1, gt=0)
-    """An unfrozen encoder's share of the learning rate."""
+    inference: Inference = "auto"
+    """How the model will see images. auto: whole, if that is as accurate on validation as sliding windows."""
+    unfreeze: bool | None = None
+    """Train the encoder too. Default: only with --cache."""
+    encoder_lr_scale: float | None = Field(None, gt=0)
+    """An unfrozen encoder's share of the learning rate. Default: by what it is measured to bear."""
+    corrupt: float | None = Field(None, ge=0, le=1)
+    """Share of the inputs under strong changes of light, weather and sensor. Default: 0.5 if the encoder trains."""
+    cache: Names = ()
+    """Also learn from a cache's records, through the teacher's tokens and its soft labels. Repeat for several."""
+    records: int = Field(1, ge=1, le=64)
+    """Records of --cache for each labelled crop."""
+    soft_weight: float = Field(1, ge=0)
+    """Weight of the soft labels. At 0 the cache's teacher is not needed at all."""
     teacher: Name | None = None
-    """Single-stage training: add a distillation loss from this live teacher. Needs --unfreeze."""
-    distill_loss: LossName = "mse"
-    """The single-stage distillation loss."""
-    distill_weight: float = Field(1, gt=0)
-    """Weight of the single-stage distillation loss."""
+    """Add a distillation loss from this live teacher. With --cache: where its teacher is now, if it has moved."""
+    distill_loss: Code = "mse"
+    """The loss on the teacher's tokens, as gkd-distill's --loss."""
+    distill_weight: float = Field(1, ge=0)
+    """Weight of the loss on the teacher's tokens."""
     ignored_as_negative: bool = False
     """Count ignored pixels as outside every mask, as the paper's code does."""
     upsample_masks: bool = False
     """At test time, upsample each query's mask before mixing, as the paper does. Slower."""
-    seed: Seed = 0
-    """Seed of everything random."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.encoder is None and not self.continues:
+            raise ValueError("--encoder is required")
+        if self.teacher and not self.cache and not self.distill_weight:
+            raise ValueError("--teacher needs a --distill-weight above 0")
+        trains = bool(self.cache) if self.unfreeze is None else self.unfreeze
+        if self.cache and not (self.soft_weight or (trains and self.distill_weight)):
+            raise ValueError("--cache needs a --soft-weight above 0, or a --distill-weight and an encoder that trains")
         needs = {
-            "teacher": (self.unfreeze, "--unfreeze"),
-            "encoder_lr_scale": (self.unfreeze, "--unfreeze"),
-            "distill_loss": (self.teacher, "--teacher"),
-            "distill_weight": (self.teacher, "--teacher"),
-            "ignored_as_negative": (self.head != "linear", "a Mask2Former head"),
-            "upsample_masks": (self.head != "linear", "a Mask2Former head"),
+            "teacher": (trains or self.cache, "--unfreeze"),
+            "encoder_lr_scale": (trains, "--unfreeze"),
+            **dict.fromkeys(("records", "soft_weight"), (self.cache, "--cache")),
+            **dict.fromkeys(
+                ("distill_loss", "distill_weight"),
+                (trains and (self.teacher or self.cache), "--teacher or --cache, and an encoder that trains"),
+            ),
         }
-        for key, (met, what) in needs.items():
-            if getattr(self, key) != type(self).model_fields[key].default and not met:
-                raise ValueError(f"{flag(key)} needs {what}")
+        for key in self.changed(*needs):
+            if not needs[key][0]:
+                raise ValueError(f"{flag(key)} needs {needs[key][1]}")
         return self
+
+    @property
+    def continues(self) -> bool:
+        return self.init not in ("pretrained", "random")

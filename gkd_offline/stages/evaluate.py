@@ -14,7 +14,7 @@ from gkd_offline.evaluation.scoring import score
 from gkd_offline.files import refuse_foreign, write_json
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import EvalSettings
-from gkd_offline.training.run import FORMAT_VERSION, RUN, SCORES, read_run
+from gkd_offline.training.record import FORMAT_VERSION, RUN, SCORES, read_run
 
 
 @command(EvalSettings)

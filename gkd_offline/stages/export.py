@@ -12,7 +12,8 @@ import torch
 from gkd_offline.data.synthetic import make_scene
 from gkd_offline.errors import GkdError
 from gkd_offline.files import atomic
-from gkd_offline.heads.segmenter import FORMAT_VERSION, load_segmenter, model_fingerprint
+from gkd_offline.heads.card import FORMAT_VERSION, model_fingerprint
+from gkd_offline.heads.segmenter import load_segmenter
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import ExportSettings
 
@@ -29,7 +30,7 @@ def export_onnx(settings: ExportSettings) -> dict[str, Any]:
 
     if settings.out.suffix != ".onnx" or settings.out.is_dir():
         raise GkdError(f"--out {settings.out} must be a file that ends in .onnx.")
-    model = load_segmenter(settings.model, torch.device("cpu"))
+    model = load_segmenter(settings.model, torch.device("cpu"), settings.code)
     card, fingerprint = model.card, model_fingerprint(settings.model)
     if settings.out.exists() and not settings.overwrite and fingerprint.encode() not in settings.out.read_bytes():
         raise GkdError(f"{settings.out} holds another model. Choose another --out, or add --overwrite.")

@@ -20,7 +20,7 @@ from gkd_offline.errors import GkdError, some
 from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import Predictor, Prepared, open_predictor
 from gkd_offline.files import append_json_line, atomic
-from gkd_offline.heads.segmenter import model_fingerprint
+from gkd_offline.heads.card import model_fingerprint
 from gkd_offline.progress import progress
 from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import PredictSettings

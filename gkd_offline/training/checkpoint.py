@@ -31,10 +31,7 @@ def save_state(
         tensors.update({f"optimiser/{number}/{name}": v for name, v in state.items() if isinstance(v, Tensor)})
     metadata = {"gkd": json.dumps({"format_version": FORMAT_VERSION, **notes})}
     with atomic(path) as temporary:
-        try:
-            save_file({name: value.contiguous() for name, value in tensors.items()}, temporary, metadata)
-        except SafetensorError as error:
-            raise GkdError(f"Cannot write {path}: {error}. Free some space and repeat the command.") from None
+        save_file({name: value.contiguous() for name, value in tensors.items()}, temporary, metadata)
 
 
 def read_notes(path: Path) -> dict[str, Any]:

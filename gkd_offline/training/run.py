@@ -1,56 +1,52 @@
-"""A run's folder: its resolved settings, its metrics, and whether it is finished."""
+"""A run's folder while it trains."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
 from gkd_offline.errors import GkdError, refuse_conflicts
-from gkd_offline.files import append_json_line, claim, read_json_lines, read_versioned, remove, write_bytes, write_json
-from gkd_offline.settings.training import Operation
-from gkd_offline.training.optimiser import Plan
-
-FORMAT_VERSION = 1
-RUN, METRICS, CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.safetensors"
-PICTURES, SCORES = "pictures.safetensors", "scores"
-_MENDABLE = ("images", "data", "val")
+from gkd_offline.files import append_json_line, claim, remove, write_bytes, write_json
+from gkd_offline.training.identity import resumed_identity
+from gkd_offline.training.record import CHECKPOINT, FORMAT_VERSION, METRICS, RUN, earlier_attempt, read_metrics
+from gkd_offline.training.roster import Roster
+from gkd_offline.training.schedule import Schedule
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    if not (folder / RUN).is_file():
-        raise GkdError(f"{folder} is not a run: it has no {RUN}.")
-    record = read_versioned(folder / RUN, FORMAT_VERSION)
-    record["settings"].setdefault("optimiser", "adamw")  # Runs of 0.1.0 do not name theirs.
-    return record
+@dataclass(frozen=True)
+class Description:
+    """What tells a run from others, beside its schedule."""
+
+    kind: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    """JSON values, with nothing left to choose."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """For each setting that names files or code, a hash of them."""
+    chosen: frozenset[str] | None = None
+    """The settings that the user gave. By default all, with the schedule's."""
+    roster: Roster | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Anything else for run.json."""
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return read_json_lines(folder / METRICS)
-
-
-@dataclass
 class Run:
-    folder: Path
-    record: dict[str, Any]
-
-    @classmethod
-    def describe(
-        cls, folder: Path, kind: str, settings: dict[str, Any], plan: Plan, inputs: dict[str, Any], **facts: Any
-    ) -> "Run":
-        """`inputs` maps each setting that names files to a hash of them, so that they may move."""
-        resolved = {**settings, **asdict(plan)}
-        start = Path(settings.get("encoder") or settings["init"])
-        facts["started_from"] = str(start.resolve()) if (start / RUN).is_file() else None
-        record = {"format_version": FORMAT_VERSION, "kind": kind, "settings": resolved, "inputs": inputs, **facts}
-        return cls(folder, json.loads(json.dumps({**record, "result": None})))
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / CHECKPOINT
+    def __init__(self, folder: Path, description: Description, schedule: Schedule) -> None:
+        settings = {**description.settings, **asdict(schedule)}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "kind": description.kind,
+            "settings": settings,
+            "chosen": sorted(settings if description.chosen is None else description.chosen),
+            "inputs": description.inputs,
+            **description.facts,
+            "result": None,
+        }
+        self.folder, self.record, self._roster = folder, json.loads(json.dumps(record)), description.roster
+        self.checkpoint = folder / CHECKPOINT
 
     @property
     def result(self) -> dict[str, Any] | None:
@@ -63,11 +59,13 @@ class Run:
         main = accelerator.is_main_process
         with claim(self.folder, RUN) if main else nullcontext():
             accelerator.wait_for_everyone()
-            if (self.folder / RUN).exists():
-                self._continue(read_run(self.folder))
+            if (attempt := earlier_attempt(self.folder)) is not None:
+                self._continue(attempt)
             accelerator.wait_for_everyone()
             if main and self.result is None:
                 write_json(self.folder / RUN, self.record)
+                if self._roster is not None and not self._roster.recalled:
+                    self._roster.write(self.folder)
             try:
                 yield
             except GkdError:
@@ -76,15 +74,12 @@ class Run:
                 raise
         accelerator.wait_for_everyone()
 
-    def _continue(self, stored: dict[str, Any]) -> None:
-        """After an error the user may have mended an image. With no checkpoint either, there is nothing to keep."""
-        if stored.get("failed"):
-            if not self.checkpoint.exists() and stored["kind"] == self.record["kind"]:
-                return
-            if all(stored["settings"].get(key) == self.record["settings"].get(key) for key in _MENDABLE):
-                stored["inputs"].update({k: value for k, value in self.record["inputs"].items() if k in _MENDABLE})
-        refuse_conflicts(self.folder, _identity(stored), _identity(self.record))
-        self.record["result"] = stored["result"]
+    def _continue(self, attempt: dict[str, Any]) -> None:
+        if self._roster is not None and self._roster.recalled:
+            attempt["inputs"].update({key: self.record["inputs"][key] for key in self._roster.inputs})
+        chosen = {*attempt["chosen"], *self.record["chosen"]}
+        refuse_conflicts(self.folder, resumed_identity(attempt, chosen), resumed_identity(self.record, chosen))
+        self.record["result"] = attempt["result"]
 
     def rewind_metrics(self, step: int) -> None:
         kept = [line for line in read_metrics(self.folder) if 0 < step >= line["step"]]
@@ -97,10 +92,3 @@ class Run:
         self.record["result"] = result
         write_json(self.folder / RUN, self.record)
         remove(self.checkpoint)
-
-
-def _identity(record: dict[str, Any]) -> dict[str, Any]:
-    free = {*Operation.model_fields, *record["inputs"], "out", "epochs"}
-    settings = {key: value for key, value in record["settings"].items() if key not in free}
-    contents = {f"the content of --{key}": value for key, value in record["inputs"].items()}
-    return {"the kind of run": record["kind"], **settings, **contents}

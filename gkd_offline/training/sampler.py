@@ -18,7 +18,11 @@ class Draw(NamedTuple):
         return np.random.default_rng([seed, 1, self.position])
 
 
-@functools.lru_cache(maxsize=2)
+def in_order(count: int) -> list[Draw]:
+    return [Draw(sample, sample) for sample in range(count)]
+
+
+@functools.lru_cache(maxsize=4)
 def _order(seed: int, size: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, 0, epoch]).permutation(size)
 
@@ -33,12 +37,16 @@ class Sampler:
     rank: int = 0
     processes: int = 1
 
+    def draw(self, position: int) -> Draw:
+        epoch, place = divmod(position, self.size)
+        return Draw(int(_order(self.seed, self.size, epoch)[place]), position)
+
     def share(self, step: int) -> list[Draw]:
         """This process's part of a step's batch."""
         first, last = (
             step * self.batch_size + self.batch_size * r // self.processes for r in (self.rank, self.rank + 1)
         )
-        return [Draw(int(_order(self.seed, self.size, p // self.size)[p % self.size]), p) for p in range(first, last)]
+        return [self.draw(position) for position in range(first, last)]
 
     def micro_batches(self, step: int, most: int) -> list[list[Draw]]:
         """The share, in the fewest even parts of at most `most` samples."""

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import gkd_offline as gkd
 from gkd_offline.devices import attention
-from gkd_offline.encoders.encoder import load_encoder
+from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.encoders.weights import ALIASES
 from gkd_offline.settings.cache import ViewSpec

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from benchmarks.reference import TransformersHead
+from gkd_offline.encoders.encoder import Features
+from gkd_offline.heads.head import Labels
 from gkd_offline.heads.mask2former.deformable import sample_grids, sample_rows
-from gkd_offline.heads.mask2former.head import Mask2Former, MaskPrediction
-from gkd_offline.heads.mask2former.loss import mask_loss
-from gkd_offline.heads.mask2former.parts import Size
+from gkd_offline.heads.mask2former.head import Mask2Former
+from gkd_offline.heads.mask2former.loss import mask_loss, mask_tally
+from gkd_offline.heads.mask2former.prediction import MaskPrediction
+from tests.helpers import shape
 
 RENAMES = [
     (r"input_projections\.(\d)\.0", r"inputs.\1.conv"),
@@ -62,18 +65,18 @@ def as_ours(state):
 @pytest.fixture(scope="module")
 def pair():
     torch.manual_seed(0)
-    stock, ours = TransformersHead(48, 5, points=200), Mask2Former(Size(), [48] * 4, 6, 5)
+    stock, ours = TransformersHead(48, 5, points=200), Mask2Former(shape(48), 5)
     ours.load_state_dict(as_ours(stock.state_dict()), strict=True)
-    return stock, ours, [torch.randn(2, 48, 6, 6) for _ in range(4)]
+    return stock, ours, [torch.randn(2, 48, 6, 8) for _ in range(4)]
 
 
 def test_it_has_19_9_million_parameters():
-    assert round(sum(p.numel() for p in Mask2Former(Size(), [384] * 4, 32, 19).parameters()) / 1e6, 1) == 19.9
+    assert round(sum(p.numel() for p in Mask2Former(shape(384), 19).parameters()) / 1e6, 1) == 19.9
 
 
 def test_all_ten_outputs_match(pair):
     stock, ours, maps = pair
-    (classes, masks), prediction = stock(maps), ours(maps)
+    (classes, masks), prediction = stock(maps), ours(Features(None, maps, (6, 8), None))
     assert len(classes) == prediction.classes.shape[1] == 10
     for layer in range(10):
         torch.testing.assert_close(prediction.classes[:, layer], classes[layer], atol=1e-4, rtol=1e-4)
@@ -82,7 +85,7 @@ def test_all_ten_outputs_match(pair):
 
 def test_losses_and_gradients_match_on_the_same_points(pair, monkeypatch):
     stock, ours, maps = pair
-    labels = torch.tensor([[[0, 1], [3, 255]], [[4, 4], [2, 4]]]).repeat_interleave(24, 1).repeat_interleave(24, 2)
+    labels = torch.tensor([[[0, 1], [3, 255]], [[4, 4], [2, 4]]]).repeat_interleave(24, 1).repeat_interleave(32, 2)
     rand = torch.rand
 
     def same_points(*shape, **_):
@@ -90,8 +93,9 @@ def test_losses_and_gradients_match_on_the_same_points(pair, monkeypatch):
 
     monkeypatch.setattr(torch, "rand", same_points)
     wanted = stock.losses(maps, labels)
+    labels = Labels(labels, [torch.tensor([0, 1, 3]), torch.tensor([2, 4])], [0, 0])
     found = mask_loss(
-        ours(maps), labels, [torch.tensor([0, 1, 3]), torch.tensor([2, 4])], 200, ignored_as_negative=True
+        ours(Features(None, maps, (6, 8), None)), labels, mask_tally(labels, 100), 200, ignored_as_negative=True
     )
     for mine, theirs in (("class", "loss_cross_entropy"), ("bce", "loss_mask"), ("dice", "loss_dice")):
         torch.testing.assert_close(found[mine], wanted[theirs], atol=0, rtol=1e-4)
@@ -108,17 +112,18 @@ def test_ignored_pixels_get_no_gradient_and_classes_may_outnumber_queries():
     labels[0, :, :12] = torch.arange(12) // 3
     features = torch.randn(1, 8, 16, 16, requires_grad=True)
     prediction = MaskPrediction(torch.randn(1, 2, 3, 5), torch.randn(1, 2, 3, 8), features)
-    mask_loss(prediction, labels, [torch.arange(4)], 300, ignored_as_negative=False)["loss"].backward()
+    labels = Labels(labels, [torch.arange(4)], [0])
+    mask_loss(prediction, labels, mask_tally(labels, 3), 300, ignored_as_negative=False)["loss"].backward()
     assert features.grad[..., :6].any()
     assert not features.grad[..., 8:].any()
 
 
 def test_the_sparse_sampler_equals_grid_sample_even_far_outside():
     torch.manual_seed(0)
-    sides = [1, 3, 6]
+    grids = [(1, 1), (3, 3), (4, 9)]
     inputs = [torch.randn(2, 46, 2, 4), torch.randn(2, 9, 2, 3, 4, 2) * 4 + 1, torch.rand(2, 9, 2, 3, 4)]
     values, where, weights = (tensor.requires_grad_() for tensor in inputs)
-    outputs = [sample(values, sides, where, weights) for sample in (sample_rows, sample_grids)]
+    outputs = [sample(values, grids, where, weights) for sample in (sample_rows, sample_grids)]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(
         *(torch.autograd.grad(output.square().sum(), inputs) for output in outputs), atol=1e-4, rtol=1e-4

@@ -174,7 +174,7 @@ def test_outputs_never_replace_other_files(tmp_path, model, dusk):
 
 
 def test_the_batch_size_groups_windows(model):
-    segmenter, sizes = gkd.load_model(model(), batch_size=4), []
+    segmenter, sizes = gkd.load_model(model(), batch_size=4, inference="windows"), []
     segmenter.model.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     segmenter(Image.fromarray(noise(size=(48, 64))))
     assert sizes == [4, 2]

@@ -6,8 +6,8 @@ import timm
 import torch
 
 import gkd_offline as gkd
+from gkd_offline.methods.distillation.setup import choose_schedule
 from gkd_offline.settings.training import DistillSettings
-from gkd_offline.stages.distill import distill_plan
 from tests.helpers import losses, metrics, same_weights, snapshot, weights
 
 
@@ -36,7 +36,7 @@ def test_a_live_teacher_gives_the_batches_of_its_cache(
     tmp_path, build, distill, teacher, scenes, mask_target, monkeypatch
 ):
     from gkd_offline.data import views
-    from gkd_offline.methods import targets
+    from gkd_offline.methods import views as targets
 
     for module in (views, targets):  # Stored masks and fresh ones are drawn differently.
         monkeypatch.setattr(module, "random_mask", lambda rng, patches, ratio: torch.arange(patches).numpy() % 2 == 0)
@@ -57,6 +57,8 @@ def test_accumulation_and_workers_do_not_change_the_result(tmp_path, distill, en
     "change",
     [
         {"loss": "mse"},
+        {"loss": "cwd"},
+        {"corrupt": 0},
         {"optimiser": "muon"},
         {"cls_weight": 0},
         {"feat_weight": 0},
@@ -116,6 +118,6 @@ def test_repeating_does_nothing_and_a_conflict_is_named(distill, encoder):
 
 
 def test_default_rates_meet_the_short_trial_and_the_paper():
-    assert distill_plan(DistillSettings(cache="c", steps=600), 305, 1220).lr == 3e-4
-    paper = distill_plan(DistillSettings(cache="c", epochs=30), 24_966, 249_660)
+    assert choose_schedule(DistillSettings(cache="c", steps=600), 305, 1220).lr == 3e-4
+    paper = choose_schedule(DistillSettings(cache="c", epochs=30), 24_966, 249_660)
     assert (paper.batch_size, paper.steps, paper.lr) == (128, 58_515, pytest.approx(1.25e-4, rel=0.02))

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import shutil
@@ -7,17 +8,25 @@ import pytest
 import torch
 
 import gkd_offline as gkd
-from gkd_offline.methods.selection import select_data
+from gkd_offline.methods.segmentation.selection import select_data
+from gkd_offline.methods.segmentation.setup import set_up
 from gkd_offline.settings.training import SegmentSettings
-from tests.helpers import metrics, noise, same_weights, save_image, snapshot, weights
+from tests.helpers import losses, metrics, noise, same_weights, save_image, snapshot, weights
 from tests.layouts import SIZE, halves
 
 
-@pytest.mark.parametrize("head", ["linear", "mask2former-lite", "mask2former"])
-def test_the_encoder_is_bit_identical_after_training(model, encoder, head):
-    assert (model(head) / "encoder/model.safetensors").read_bytes() == (
-        encoder / "encoder/model.safetensors"
-    ).read_bytes()
+@pytest.mark.parametrize("head", ["fast", "mask2former-lite"])
+def test_training_leaves_a_frozen_encoder_bit_identical(tmp_path, scenes, head):
+    """The live encoder, with its batch-norm statistics. What is saved is a copy from before training."""
+    settings = SegmentSettings(
+        encoder="resnet10t", init="random", data=scenes, head=head, crop=32, steps=2, out=tmp_path
+    )
+    method, schedule, description = set_up(settings, torch.device("cpu"))
+    before = copy.deepcopy(method.segmenter)
+    gkd.fit(method, schedule, tmp_path, description)
+    assert same_weights(method.segmenter.cpu().encoder.state_dict(), before.encoder.state_dict())
+    assert same_weights(weights(tmp_path), before.encoder.model.state_dict())
+    assert not same_weights(method.segmenter.head.state_dict(), before.head.state_dict())
 
 
 def test_the_saved_model_scores_what_validation_saw(tmp_path, segment, dusk):
@@ -27,21 +36,21 @@ def test_the_saved_model_scores_what_validation_saw(tmp_path, segment, dusk):
         "cnn": {"encoder": "resnet10t", "init": "random"},
         "open": {"unfreeze": True},
     }.items():
-        run = segment(tmp_path / name, val=dusk, steps=12, val_every=2, lr=0.1, **options)
+        run = segment(tmp_path / name, val=dusk, steps=12, val_every=2, lr=0.1, inference="windows", **options)
         scores = [line["val_miou"] for line in metrics(run) if "val_miou" in line]
-        assert len(scores) == 6
+        assert len(scores) == 6 + (name == "open")
         assert gkd.evaluate(model=run, data=dusk)["mean_miou"] == max(scores)
         assert gkd.evaluate(model=run / "last", data=dusk)["mean_miou"] == scores[-1]
 
 
 def test_heads_learn(model, scenes):
     assert gkd.evaluate(model=model(), data=scenes)["domains"]["scenes"]["pixel_accuracy"] > 55
-    losses = [line["loss"] for line in metrics(model("mask2former-lite")) if "loss" in line]
-    assert sum(losses[-5:]) < 0.85 * sum(losses[:5])
+    history = losses(model("mask2former-lite"))
+    assert sum(history[-5:]) < 0.85 * sum(history[:5])
 
 
-def test_each_option_changes_the_model(tmp_path, segment, teacher):
-    single = {"unfreeze": True, "teacher": teacher}
+def test_each_option_changes_the_model(tmp_path, segment, teacher, cache):
+    single, taught = {"unfreeze": True, "teacher": teacher}, {"cache": cache}
     lite = {"head": "mask2former-lite", "ignore_label": 0}
     changes = [
         {},
@@ -50,6 +59,8 @@ def test_each_option_changes_the_model(tmp_path, segment, teacher):
         {"label_fraction": "1/4"},
         {"val_fraction": 0.5},
         {"init": "random"},
+        {"blocks": 1},
+        {"corrupt": 1},
         {"patch": 4},
         {"patch": 4, "resize": "bicubic"},
         {"unfreeze": True},
@@ -57,12 +68,31 @@ def test_each_option_changes_the_model(tmp_path, segment, teacher):
         single,
         {**single, "distill_loss": "qsd"},
         {**single, "distill_weight": 9},
+        taught,
+        {**taught, "records": 2},
+        {**taught, "soft_weight": 0},
+        {**taught, "distill_weight": 0},
+        {**taught, "unfreeze": False},
         lite,
+        {**lite, **taught},
         {**lite, "ignored_as_negative": True},
     ]
-    runs = [segment(tmp_path / str(number), **change) for number, change in enumerate(changes)]
+    runs = [segment(tmp_path / str(number), **{"val_fraction": 0, **change}) for number, change in enumerate(changes)]
     assert len({(run / "head.safetensors").read_bytes() for run in runs}) == len(changes)
-    assert not same_weights(weights(runs[0]), weights(runs[10]))
+
+
+def test_a_live_teacher_pulls_the_encoder_towards_its_tokens(tmp_path, segment, teacher):
+    options = {"unfreeze": True, "teacher": teacher, "steps": 30, "val_fraction": 0, "encoder_lr_scale": 0.3}
+    weak, strong = (segment(tmp_path / str(weight), distill_weight=weight, **options) for weight in (1e-9, 100))
+    assert not same_weights(weights(weak), weights(strong))
+    assert metrics(strong)[-1]["distill"] / 100 < 0.9 * metrics(weak)[-1]["distill"] / 1e-9
+
+
+@pytest.mark.parametrize("head", ["linear", "mask2former-lite"])
+def test_the_loss_does_not_depend_on_how_a_batch_is_split(tmp_path, segment, cache, head):
+    options = {"head": head, "batch_size": 5, "cache": cache, "val_fraction": 0, "precision": "fp32"}
+    whole, split = (segment(tmp_path / str(most), micro_batch=most, **options) for most in (5, 2))
+    assert losses(split) == pytest.approx(losses(whole), rel=1e-3)
 
 
 def test_upsampled_masks_change_only_the_scores(tmp_path, segment):
@@ -97,7 +127,8 @@ def test_bad_pairs_stop_training_before_it_starts(tmp_path, segment, scenes):
 
 def test_splits_are_seeded_nested_and_apart(tmp_path, scenes, dusk):
     def chosen(**options):
-        parts = select_data(SegmentSettings.parse({"encoder": "e", "out": "o", "data": scenes, **options}))
+        data = select_data(SegmentSettings.parse({"encoder": "e", "out": "o", "data": scenes, **options}))
+        parts = data.train, data.val
         return [{pair.image for data in part for pair in data.pairs} for part in parts]
 
     train, val = chosen()
@@ -126,7 +157,11 @@ def test_what_255_means_in_training_holds_for_every_split(tmp_path, segment):
     (tmp_path / "data/classes.txt").write_text("ground\nthing")
     run = segment(tmp_path / "run", data=tmp_path / "data")
     domain = gkd.evaluate(model=run, data=tmp_path / "data")["domains"]["data"]
-    assert (domain["ignore_label"], domain["source"], domain["miou"]) == (255, True, metrics(run)[-1]["val_miou"])
+    assert (domain["ignore_label"], domain["source"], domain["miou"]) == (
+        255,
+        True,
+        json.loads((run / "run.json").read_text())["result"]["val_miou"],
+    )
 
 
 def test_unlabelled_validation_images_cost_no_run(tmp_path, segment, dusk):

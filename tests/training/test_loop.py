@@ -11,12 +11,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import gkd_offline as gkd
 from gkd_offline.devices.memory import kept_bytes
 from gkd_offline.encoders import compiling
-from gkd_offline.encoders.encoder import load_encoder
+from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.losses.qsd import MseLoss
+from gkd_offline.methods.distillation.lessons import Lessons
+from gkd_offline.methods.distillation.method import Distillation
+from gkd_offline.settings.cache import ViewSpec
+from gkd_offline.settings.training import DistillSettings
 from gkd_offline.training.checkpoint import read_notes
 from gkd_offline.training.gradients import in_turn, side_by_side
 from gkd_offline.training.meter import Meter
-from gkd_offline.training.optimiser import Plan, make_optimiser
+from gkd_offline.training.optimiser import make_optimiser
 from gkd_offline.training.sampler import Sampler
+from gkd_offline.training.schedule import Schedule
 from tests.helpers import losses, metrics, same_records, same_weights, start, two_processes, weights
 
 
@@ -75,7 +81,7 @@ def test_two_processes_build_and_train_like_one(tmp_path, build_options, build, 
         tmp_path,
         f"""
 import os, signal
-from gkd_offline.methods import targets
+from gkd_offline.methods import views as targets
 os.chdir({str(tmp_path)!r})
 gkd.build_cache(**{build_options!r}, codec="compact", error_budget=1e-4, precision="fp32", out="two")
 gkd.build_cache(**{ {**build_options, "shard_records": 100}!r}, precision="fp32", out="single")
@@ -107,7 +113,7 @@ except gkd.Interrupted:
     assert (tmp_path / "run/checkpoint.safetensors").exists()
     options = {**train, "cache": tmp_path / "single", "steps": None, "warm_start": False}
     resumed, alone = (distill(tmp_path / name, **options) for name in ("run", "alone"))
-    assert [m["loss"] for m in metrics(resumed)] == pytest.approx([m["loss"] for m in metrics(alone)], rel=1e-3)
+    assert losses(resumed) == pytest.approx(losses(alone), rel=1e-3)
 
 
 def test_two_lanes_give_the_gradients_of_one():
@@ -134,27 +140,16 @@ def test_a_diverged_run_stops_and_saves_nothing(tmp_path, distill, student):
     assert not list(tmp_path.glob("run/*.safetensors"))
 
 
-def test_a_damaged_shard_costs_no_progress(tmp_path, build, distill):
+def test_a_damaged_shard_costs_no_progress(tmp_path, build, distill, monkeypatch):
     cache, options = build(tmp_path / "cache", shard_records=1), {"steps": 12, "batch_size": 2, "warm_start": False}
     unbroken = distill(tmp_path / "unbroken", cache=cache, held_out=0, **options)
-    (cache / f"shards/{Sampler(24, 2, 0).share(8)[0].sample:06d}.idx").unlink()
+    index, begin = cache / f"shards/{Sampler(24, 2, 0).share(8)[0].sample:06d}.idx", Distillation.begin
+    monkeypatch.setattr(Distillation, "begin", lambda *arguments: (begin(*arguments), index.unlink())[0])
     with pytest.raises(gkd.GkdError, match="damaged"):
         distill(tmp_path / "run", cache=cache, held_out=0, **options)
     assert read_notes(tmp_path / "run/checkpoint.safetensors")["step"] == 8
     gkd.verify_cache(cache, repair=True, precision="fp32", workers=0)
     assert same_weights(weights(distill(tmp_path / "run", cache=cache, held_out=0, **options)), weights(unbroken))
-
-
-def test_a_run_goes_on_once_a_truncated_image_is_mended(tmp_path, segment, scenes):
-    data = shutil.copytree(scenes, tmp_path / "data")
-    whole = (image := data / "images/00005.jpg").read_bytes()
-    image.write_bytes(whole[:900])
-    with pytest.raises(gkd.GkdError, match=r"00005\.jpg"):
-        segment(tmp_path / "run", data=data, steps=8, val_fraction=0)
-    with pytest.raises(gkd.GkdError, match="content of --data"):
-        segment(tmp_path / "run", data=scenes, steps=8, val_fraction=0)
-    image.write_bytes(whole)
-    assert (segment(tmp_path / "run", data=data, steps=8, val_fraction=0) / "model.json").exists()
 
 
 def test_trackers_get_the_metrics(tmp_path, distill, monkeypatch):
@@ -167,15 +162,12 @@ def test_trackers_get_the_metrics(tmp_path, distill, monkeypatch):
 
 
 def test_schedules_and_weight_decay():
-    cosine, polynomial = (Plan(100, 1, 1e-3, 0, 0.05, decay) for decay in ("cosine", "polynomial"))
+    cosine, polynomial = (Schedule(100, 1, 1e-3, 0, 0.05, decay) for decay in ("cosine", "polynomial"))
     assert [cosine.rate(step) for step in (0, 50, 100)] == pytest.approx([1e-3, 5.05e-4, 1e-5])
     assert polynomial.rate(50) == pytest.approx(1e-3 * 0.5**0.9)
-    model = load_encoder("deit_tiny_patch16_224", pretrained=False)
+    (model := gkd.Method()).encoder = load_encoder("deit_tiny_patch16_224", pretrained=False)
     decayed = {
-        id(p)
-        for group in make_optimiser(model, cosine, {}).param_groups
-        if group["weight_decay"]
-        for p in group["params"]
+        id(p) for group in make_optimiser(model, cosine).param_groups if group["weight_decay"] for p in group["params"]
     }
     names = {name.split(".")[-2] for name, parameter in model.named_parameters() if id(parameter) in decayed}
     assert names == {"model", "proj", "qkv", "fc1", "fc2"}  # "model" holds the positions and the CLS token.
@@ -186,14 +178,20 @@ def test_schedules_and_weight_decay():
     [("deit_tiny_patch16_224", "blocks.0.mlp.fc1", "patch_embed.proj"), ("resnet18", "layer2.0.conv2", "conv1")],
 )
 def test_muon_takes_even_steps_along_all_axes_of_the_students_inner_layers_only(name, inner, outer):
-    model = torch.nn.ModuleDict({"student": load_encoder(name, False).model, "loss": torch.nn.Linear(64, 64)})
-    layers = [model.get_submodule(path).weight for path in (f"student.{inner}", f"student.{outer}", "loss")]
+    lessons = Lessons(ViewSpec(), 64, 1, [0], [], None, {})
+    model = Distillation(
+        student := load_encoder(name, False), MseLoss(student.width, 64), lessons, DistillSettings(cache="c")
+    )
+    layers = [
+        model.get_submodule(path).weight
+        for path in (f"student.model.{inner}", f"student.model.{outer}", "loss.feat.value.linear")
+    ]
     generator = torch.Generator().manual_seed(0)
     for weight in layers:
         weight.data.zero_()
         common = torch.randn(weight.shape[1:], generator=generator)  # One direction dominates the gradient.
         weight.grad = common + 0.3 * torch.randn(weight.shape, generator=generator)
-    make_optimiser(model, Plan(9, 1, 1e-3, 0, 0, "cosine", "muon"), {}).step()
+    make_optimiser(model, Schedule(9, 1, 1e-3, 0, 0, "cosine", "muon")).step()
     spread = [(axes := torch.linalg.svdvals(weight.data.flatten(1)))[0] / axes.median() for weight in layers]
     assert spread[0] < 2 < 5 < min(spread[1:])
 

@@ -5,6 +5,7 @@ Each query and head averages a few bilinear samples of the value maps. A GPU and
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from gkd_offline.devices.runtime import full_precision
+from gkd_offline.encoders.encoder import Grid
+from gkd_offline.heads.mask2former.levels import Levels
 from gkd_offline.heads.mask2former.parts import LEVELS, Size, init_xavier
 
 
-def sample_grids(values: Tensor, sides: list[int], where: Tensor, weights: Tensor) -> Tensor:
+def sample_grids(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: Tensor) -> Tensor:
     """Weighted bilinear samples, with zeros outside the maps.
 
     values (B, S, H, D): the levels' pixels in a row. where (B, Q, H, L, P, 2): x and y, in pixels of each
@@ -25,9 +28,10 @@ def sample_grids(values: Tensor, sides: list[int], where: Tensor, weights: Tenso
     """
     batch, _, heads, _ = values.shape
     parts = []
-    for level, (maps, side) in enumerate(zip(values.split([s * s for s in sides], 1), sides, strict=True)):
-        maps = maps.permute(0, 2, 3, 1).flatten(0, 1).unflatten(-1, (side, side))
-        grid = (where[:, :, :, level].transpose(1, 2).flatten(0, 1) + 0.5) * (2 / side) - 1
+    for level, (maps, (h, w)) in enumerate(zip(values.split([h * w for h, w in grids], 1), grids, strict=True)):
+        maps = maps.permute(0, 2, 3, 1).flatten(0, 1).unflatten(-1, (h, w))
+        x, y = (where[:, :, :, level].transpose(1, 2).flatten(0, 1) + 0.5).unbind(-1)
+        grid = torch.stack([x * (2 / w), y * (2 / h)], -1) - 1
         share = weights[:, :, :, level].transpose(1, 2).flatten(0, 1)
         parts.append((F.grid_sample(maps, grid, align_corners=False) * share[:, None]).sum(-1))
     return sum(parts[1:], parts[0]).unflatten(0, (batch, heads)).permute(0, 3, 1, 2)
@@ -76,37 +80,35 @@ def _corners(x: Tensor, y: Tensor, weights: Tensor, origin: Tensor, pitch: Tenso
     return rows, torch.cat([high - high_right, high_right, low - low_right, low_right], 1)
 
 
-def sample_rows(values: Tensor, sides: list[int], where: Tensor, weights: Tensor) -> Tensor:
+def sample_rows(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: Tensor) -> Tensor:
     """The same result as `sample_grids`, on a CPU."""
     batch, queries, heads, _, points, _ = where.shape
     # A border of zeros, one wide before and two after, holds every corner of a clamped sample.
-    levels = zip(values.transpose(1, 2).split([s * s for s in sides], 2), sides, strict=True)
-    padded = [F.pad(maps.unflatten(2, (s, s)), (0, 0, 1, 2, 1, 2)).flatten(2, 3) for maps, s in levels]
+    levels = zip(values.transpose(1, 2).split([h * w for h, w in grids], 2), grids, strict=True)
+    padded = [F.pad(maps.unflatten(2, grid), (0, 0, 1, 2, 1, 2)).flatten(2, 3) for maps, grid in levels]
     tables = torch.cat(padded, 2)
-    side = torch.tensor(sides, dtype=torch.int32).repeat_interleave(points)
-    pitch = side + 3
+    height, width = torch.tensor(grids, dtype=torch.int32).repeat_interleave(points, 0).T.contiguous()
+    pitch = width + 3
     starts = np.cumsum([0, *[maps.shape[2] for maps in padded[:-1]]])
     origin = torch.from_numpy(starts).repeat_interleave(points) + pitch + 1
     origin = (origin + torch.arange(heads)[:, None] * tables.shape[2]).int().repeat(queries, 1)
-    least, most = torch.tensor(-1.0), side.float()
+    least, limits = torch.tensor(-1.0), (width.float(), height.float())
     outputs = []
     for table, spots, shares in zip(tables, where.view(batch, queries * heads, -1, 2), weights, strict=True):
         # nan_to_num keeps a diverged run's indices inside the table; its loss still reports the NaN.
-        x, y = (axis.contiguous().nan_to_num().clamp(least, most) for axis in spots.unbind(-1))
+        axes = zip(spots.unbind(-1), limits, strict=True)
+        x, y = (axis.contiguous().nan_to_num().clamp(least, most) for axis, most in axes)
         outputs.append(_SampleRows.apply(table.flatten(0, 1), x, y, shares.view_as(x), origin, pitch))
     return torch.stack(outputs).unflatten(1, (queries, heads))
 
 
 class DeformableAttention(nn.Module):
-    centres: Tensor
-
-    def __init__(self, size: Size, sides: list[int]) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        self.sides, self.shape = sides, (size.heads, LEVELS, size.points)
+        self.shape = size.heads, LEVELS, size.points
         samples = math.prod(self.shape)
         self.offsets, self.weights = nn.Linear(size.width, 2 * samples), nn.Linear(size.width, samples)
         self.value, self.out = nn.Linear(size.width, size.width), nn.Linear(size.width, size.width)
-        self.register_buffer("centres", _centres(sides), persistent=False)
         init_xavier(self)
         # Each head starts by looking in its own direction, its points one pixel apart and equally weighted.
         angles = torch.arange(size.heads) * (2 * math.pi / size.heads)
@@ -117,7 +119,7 @@ class DeformableAttention(nn.Module):
             self.weights.weight.zero_()
             self.offsets.bias.copy_(steps.expand(*self.shape, 2).flatten())
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, levels: Levels) -> Tensor:
         """(B, S, C) tokens of all levels attend to themselves."""
         query = tokens + positions
         values = self.value(tokens).unflatten(-1, (self.shape[0], -1))
@@ -127,12 +129,5 @@ class DeformableAttention(nn.Module):
         sample = sample_rows if sparse_is_faster else sample_grids
         with full_precision(tokens.device):
             weights = weights.float().softmax(-1).unflatten(-1, self.shape[1:])
-            sampled = sample(values.float(), self.sides, self.centres + offsets.float(), weights)
+            sampled = sample(values.float(), levels.grids, levels.centres + offsets.float(), weights)
         return self.out(sampled.flatten(2))
-
-
-def _centres(sides: list[int]) -> Tensor:
-    """(S, 1, L, 1, 2): where each token lies in the pixels of each level."""
-    lines = [(torch.arange(side) + 0.5) / side for side in sides]
-    spots = torch.cat([torch.cartesian_prod(line, line).flip(1) for line in lines])
-    return (spots[:, None] * torch.tensor(sides)[:, None] - 0.5)[:, None, :, None]

@@ -1,46 +1,58 @@
-"""The whole head, and what it predicts."""
+"""The whole head, in two sizes."""
 
-from typing import NamedTuple
-
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from gkd_offline.devices.runtime import full_precision
-from gkd_offline.encoders.encoder import resize_map
+from gkd_offline.encoders.encoder import Features, resize_map
+from gkd_offline.heads.head import EncoderShape, Head, Labels
+from gkd_offline.heads.mask2former.loss import mask_loss, mask_tally, point_count
 from gkd_offline.heads.mask2former.parts import Size
-from gkd_offline.heads.mask2former.pixel_decoder import PixelDecoder
+from gkd_offline.heads.mask2former.pixel_decoder import FINEST, PixelDecoder
+from gkd_offline.heads.mask2former.prediction import MaskPrediction
 from gkd_offline.heads.mask2former.query_decoder import QueryDecoder
 
 
-class MaskPrediction(NamedTuple):
-    """Masks stay factored: training needs few of the L x Q masks in full, and inference only the last Q."""
+class Mask2Former(Head):
+    size = Size()
+    reads_maps = True
+    light = False
+    undecayed = ("query_embed", "position_embed", "level_embed")
 
-    classes: Tensor
-    """(B, L, Q, K + 1) logits. The last class is "no object"."""
-    embeddings: Tensor
-    """(B, L, Q, C)"""
-    features: Tensor
-    """(B, C, h, w)"""
+    def __init__(
+        self, encoder: EncoderShape, classes: int, upsample_masks: bool = False, ignored_as_negative: bool = False
+    ) -> None:
+        super().__init__()
+        self.patch, self.upsample_masks, self.ignored_as_negative = encoder.patch, upsample_masks, ignored_as_negative
+        self.pixel_decoder = PixelDecoder(self.size, encoder.map_widths)
+        self.query_decoder = QueryDecoder(self.size, classes)
 
-    def masks(self, layer: int = -1) -> Tensor:
-        """(B, Q, h, w) logits."""
-        return (self.embeddings[:, layer] @ self.features.flatten(2)).unflatten(-1, self.features.shape[2:])
+    def forward(self, features: Features) -> MaskPrediction:
+        pixels, tokens, levels = self.pixel_decoder(features.maps, features.grid)
+        classes, embeddings = self.query_decoder(pixels, tokens, levels)
+        return MaskPrediction(classes, embeddings, pixels)
 
-    def scores(self, side: int | None = None) -> Tensor:
-        """(B, K, h, w) class scores. With `side`, the masks are first resized to it."""
-        masks = resize_map(self.masks(), side) if side else self.masks()
-        classes = self.classes[:, -1].float().softmax(-1)[..., :-1]
+    def scores(self, output: MaskPrediction) -> Tensor:
+        masks = output.masks()
+        if self.upsample_masks:
+            masks = resize_map(masks, [side // FINEST * self.patch for side in masks.shape[2:]])
+        classes = output.classes[:, -1].float().softmax(-1)[..., :-1]
         with full_precision(masks.device):
             return (classes.mT @ masks.float().sigmoid().flatten(2)).unflatten(-1, masks.shape[2:])
 
+    def probabilities(self, scores: Tensor) -> Tensor:
+        scores = scores + torch.finfo(scores.dtype).eps
+        return scores / scores.sum(1, keepdim=True)
 
-class Mask2Former(nn.Module):
-    def __init__(self, size: Size, channels: list[int], grid: int, classes: int) -> None:
-        """The encoder's four maps are resized to 4, 2, 1 and 0.5 times its token grid."""
-        super().__init__()
-        self.pixel_decoder = PixelDecoder(size, channels, [4 * grid, 2 * grid, grid, max(1, grid // 2)])
-        self.query_decoder = QueryDecoder(size, self.pixel_decoder.sides, classes)
+    def comparable(self, scores: Tensor) -> Tensor:
+        return scores
 
-    def forward(self, maps: list[Tensor]) -> MaskPrediction:
-        features, levels = self.pixel_decoder(maps)
-        classes, embeddings = self.query_decoder(features, levels, self.pixel_decoder.positions)
-        return MaskPrediction(classes, embeddings, features)
+    def tally(self, labels: Labels) -> Tensor:
+        return mask_tally(labels, self.size.queries)
+
+    def loss(self, output: MaskPrediction, labels: Labels, tally: Tensor) -> dict[str, Tensor]:
+        return mask_loss(output, labels, tally, point_count(labels.pixels[0].numel()), self.ignored_as_negative)
+
+
+class Mask2FormerLite(Mask2Former):
+    size = Size(width=128, heads=4, pixel_layers=2, pixel_hidden=512, queries=50, query_layers=3, query_hidden=512)

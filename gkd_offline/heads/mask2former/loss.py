@@ -1,4 +1,4 @@
-"""The losses of the segmentation heads."""
+"""Mask2Former's loss, on points of the matched masks."""
 
 import torch
 import torch.nn.functional as F
@@ -6,8 +6,7 @@ from torch import Tensor
 
 from gkd_offline.data.classes import IGNORE
 from gkd_offline.devices.runtime import full_precision
-from gkd_offline.encoders.encoder import resize_map
-from gkd_offline.heads.mask2former.head import MaskPrediction
+from gkd_offline.heads.head import Labels
 from gkd_offline.heads.mask2former.matching import (
     CLASS_WEIGHT,
     DICE_WEIGHT,
@@ -17,46 +16,44 @@ from gkd_offline.heads.mask2former.matching import (
     matching_cost,
     sample_points,
 )
+from gkd_offline.heads.mask2former.prediction import MaskPrediction
 
 NO_OBJECT_WEIGHT = 0.1
 OVERSAMPLING, IMPORTANCE = 3, 0.75
 
 
-def point_count(crop: int) -> int:
-    """The paper's 12,544 points at 512 px, and the same density at other crops."""
-    return round(12544 * (crop / 512) ** 2)
+def point_count(pixels: int) -> int:
+    """The paper's 12,544 points for 512 x 512 pixels, and the same density for others."""
+    return round(12544 * pixels / 512**2)
 
 
-def linear_loss(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Cross-entropy of (B, K, h, w) logits on (B, H, W) labels. Rare classes weigh more, as in mIoU."""
-    step = max(1, labels.shape[-1] // logits.shape[-1] // 4)
-    labels = labels[:, step // 2 :: step, step // 2 :: step].long()
-    flat = labels.flatten()
-    counts = logits.new_zeros(IGNORE + 1, dtype=torch.float32).index_add_(0, flat, torch.ones_like(flat).float())
-    counts = counts[: logits.shape[1]]
-    weights = (counts + 0.002 * flat.numel()).rsqrt()
-    logits = resize_map(logits.float(), labels.shape[-1])
-    total = F.cross_entropy(logits, labels, weights, ignore_index=IGNORE, reduction="sum")
-    return {"loss": total / (weights * counts).sum().clamp(min=1e-6)}
+def mask_tally(labels: Labels, queries: int) -> Tensor:
+    """The number of masks, and the summed class weights of one decoder output's queries."""
+    counts = [len(ids) for ids in labels.present]
+    matched = sum(min(count, queries) for count in counts)
+    weights = matched + NO_OBJECT_WEIGHT * (len(counts) * queries - matched)
+    return torch.tensor([sum(counts), weights]).to(labels.pixels.device, non_blocking=True)
 
 
 def mask_loss(
-    prediction: MaskPrediction, labels: Tensor, present: list[Tensor], points: int, ignored_as_negative: bool
+    prediction: MaskPrediction, labels: Labels, tally: Tensor, points: int, ignored_as_negative: bool
 ) -> dict[str, Tensor]:
-    """Mask2Former's weighted terms, summed over all decoder outputs.
-
-    labels (B, H, W). `present` lists each image's classes; the loader finds them, which spares a sync here.
-    """
+    """The weighted terms, summed over all decoder outputs."""
+    present, device = labels.present, labels.pixels.device
+    generators = [torch.Generator(device).manual_seed(seed) for seed in labels.seeds]
     logits = prediction.classes.float()
     batch, layers, queries, outputs = logits.shape
     # One map for each class of an image, and a last one that marks its labelled pixels.
     targets = [
         torch.cat([label == ids[:, None, None], ((label != IGNORE) | ignored_as_negative)[None]]).float()
-        for label, ids in zip(labels, present, strict=True)
+        for label, ids in zip(labels.pixels, present, strict=True)
     ]
     with torch.no_grad():
-        costs = [_costs(prediction, image, targets[image], present[image], points) for image in range(batch)]
-    wanted = torch.full((batch, layers, queries), outputs - 1, device=labels.device)
+        costs = [
+            _costs(prediction, image, targets[image], present[image], points, generators[image])
+            for image in range(batch)
+        ]
+    wanted = torch.full((batch, layers, queries), outputs - 1, device=device)
     bce = overlap = 0 * prediction.embeddings.float().sum()  # Keeps the graph whole if nothing is labelled.
     images = zip(prediction.embeddings, prediction.features, assign(costs), strict=True)
     for image, (embeddings, features, (query, target)) in enumerate(images):
@@ -64,26 +61,28 @@ def mask_loss(
             wanted[image].scatter_(1, query, present[image][target])
             chosen = embeddings.take_along_dim(query[..., None], 1).take_along_dim(target.argsort()[..., None], 1)
             masks = (chosen @ features.flatten(1)).unflatten(-1, features.shape[1:])
-            with full_precision(labels.device):
-                terms = _point_losses(masks.float(), targets[image], target.sort().values, points)
+            with full_precision(device):
+                terms = _point_losses(masks.float(), targets[image], target.sort().values, points, generators[image])
             bce, overlap = bce + terms[0], overlap + terms[1]
     class_weights = torch.where(wanted == outputs - 1, NO_OBJECT_WEIGHT, 1.0)
     entropy = F.cross_entropy(logits.movedim(-1, 1), wanted, reduction="none")
-    count = max(1, sum(len(ids) for ids in present))
+    count, weight = tally.clamp(min=1e-6)
     weighted = {
-        "class": CLASS_WEIGHT * ((entropy * class_weights).sum((0, 2)) / class_weights.sum((0, 2))).sum(),
+        "class": CLASS_WEIGHT * (entropy * class_weights).sum() / weight,
         "bce": MASK_WEIGHT * bce / count,
         "dice": DICE_WEIGHT * overlap / count,
     }
     return {"loss": torch.stack(list(weighted.values())).sum(), **weighted}
 
 
-def _costs(prediction: MaskPrediction, image: int, targets: Tensor, ids: Tensor, points: int) -> Tensor:
+def _costs(
+    prediction: MaskPrediction, image: int, targets: Tensor, ids: Tensor, points: int, generator: torch.Generator
+) -> Tensor:
     """(L, Q, T) matching costs. Sampling the features once gives every layer's masks at those points."""
     probabilities = prediction.classes[image].float().softmax(-1)[..., ids]
     if not len(ids):
         return probabilities
-    where = torch.rand(1, points, 2, device=targets.device)
+    where = torch.rand(1, points, 2, generator=generator, device=targets.device)
     features = sample_points(prediction.features[image, None].float(), where)[0].to(prediction.features.dtype)
     sampled, valid = sample_points(targets[None, :-1], where)[0], _nearest(targets[-1], where[0])
     # A GPU takes all layers in one go. A CPU is faster with one at a time, which stays in its cache.
@@ -97,19 +96,24 @@ def _costs(prediction: MaskPrediction, image: int, targets: Tensor, ids: Tensor,
 
 
 def _nearest(plane: Tensor, points: Tensor) -> Tensor:
-    """The values of a square (H, H) map at (..., 2) points."""
-    x, y = (points * len(plane)).long().clamp_(max=len(plane) - 1).unbind(-1)
-    return plane.take(y * len(plane) + x)
+    """The values of an (H, W) map at (..., 2) points."""
+    axes = zip(points.unbind(-1), plane.shape[::-1], strict=True)
+    x, y = ((axis * side).long().clamp_(max=side - 1) for axis, side in axes)
+    return plane.take(y * plane.shape[1] + x)
 
 
-def _point_losses(masks: Tensor, targets: Tensor, matched: Tensor, points: int) -> tuple[Tensor, Tensor]:
+def _point_losses(
+    masks: Tensor, targets: Tensor, matched: Tensor, points: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """BCE and dice, summed over (L, M, h, w) mask logits whose targets are numbered in (L, M) `matched`."""
     layers, count = matched.shape
     masks = masks.flatten(0, 1)[:, None]
     with torch.no_grad():
-        where = torch.rand(len(masks), OVERSAMPLING * points, 2, device=masks.device)
+        where = torch.rand(len(masks), OVERSAMPLING * points, 2, generator=generator, device=masks.device)
         doubtful = sample_points(masks, where)[:, 0].abs().topk(int(IMPORTANCE * points), largest=False, sorted=False)
-        anywhere = torch.rand(len(masks), points - int(IMPORTANCE * points), 2, device=masks.device)
+        anywhere = torch.rand(
+            len(masks), points - int(IMPORTANCE * points), 2, generator=generator, device=masks.device
+        )
         where = torch.cat([where.take_along_dim(doubtful.indices[..., None], 1), anywhere], 1)
         if count == len(targets) - 1:  # Every layer has every target, in order: sample each map once.
             by_target = where.view(layers, count, points, 2).transpose(0, 1).flatten(1, 2)

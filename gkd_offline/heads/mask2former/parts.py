@@ -1,9 +1,7 @@
 """The sizes of Mask2Former, and the small layers that both of its decoders use."""
 
-import math
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,22 +18,6 @@ class Size:
     queries: int = 100
     query_layers: int = 9
     query_hidden: int = 2048
-
-
-SIZES = {
-    "mask2former": Size(),
-    "mask2former-lite": Size(
-        width=128, heads=4, pixel_layers=2, pixel_hidden=512, queries=50, query_layers=3, query_hidden=512
-    ),
-}
-
-
-def sine_positions(side: int, width: int) -> Tensor:
-    """(side * side, width) fixed encodings: half of the channels for the row, half for the column."""
-    angle = torch.arange(1, side + 1) / (side + 1e-6) * 2 * math.pi
-    phase = angle[:, None] / 10000 ** (torch.arange(0, width // 2, 2) / (width // 2))
-    line = torch.stack([phase.sin(), phase.cos()], -1).flatten(1)
-    return torch.cat([line.repeat_interleave(side, 0), line.repeat(side, 1)], 1)
 
 
 class FeedForward(nn.Module):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gkd_offline.encoders.encoder import as_tokens, resize_map
+from gkd_offline.heads.mask2former.levels import Levels
 from gkd_offline.heads.mask2former.parts import LEVELS, FeedForward, Size, init_xavier
 
 
@@ -39,10 +40,9 @@ class QueryLayer(nn.Module):
 
 
 class QueryDecoder(nn.Module):
-    def __init__(self, size: Size, sides: list[int], classes: int) -> None:
-        """`sides` are those of the three levels, from coarse to fine."""
+    def __init__(self, size: Size, classes: int) -> None:
         super().__init__()
-        width, self.sides = size.width, sides
+        width = size.width
         self.query_embed = nn.Parameter(torch.randn(size.queries, width))
         self.position_embed = nn.Parameter(torch.randn(size.queries, width))
         self.level_embed = nn.Parameter(torch.randn(LEVELS, width))
@@ -53,13 +53,13 @@ class QueryDecoder(nn.Module):
             nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
         )
 
-    def forward(self, features: Tensor, levels: list[Tensor], positions: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, tokens: list[Tensor], levels: Levels) -> tuple[Tensor, Tensor]:
         """Class logits (B, L, Q, K + 1) and mask embeddings (B, L, Q, C), before and after each layer."""
-        values = [level + embed.to(level.dtype) for level, embed in zip(levels, self.level_embed, strict=True)]
-        split = positions.to(levels[0].dtype).split([side * side for side in self.sides])
+        values = [level + embed.to(level.dtype) for level, embed in zip(tokens, self.level_embed, strict=True)]
+        split = levels.positions.to(tokens[0].dtype).split(levels.counts)
         keys = [value + position for value, position in zip(values, split, strict=True)]
         # A mask is linear in the features, so shrinking them once replaces shrinking 100 masks a layer.
-        shrunk = [as_tokens(resize_map(features.detach(), side)) for side in self.sides]
+        shrunk = [as_tokens(resize_map(features.detach(), grid)) for grid in levels.grids]
         queries = self.query_embed.expand(features.shape[0], -1, -1)
         normed = [self.norm(queries)]
         embeddings = [self.to_mask(normed[-1])]

@@ -12,6 +12,7 @@ from torch import Tensor
 from gkd_offline.cache.codecs import Parts, stack
 from gkd_offline.cache.reader import Cache, decode_pixels
 from gkd_offline.data.augment import colour_jitter
+from gkd_offline.data.corruption import draw_corruption, stack_corruptions
 from gkd_offline.data.images import Pixels
 from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, random_mask, read_source
@@ -40,9 +41,8 @@ class Views(Protocol):
 class CachedViews:
     """Some views of some images of each cache."""
 
-    def __init__(self, caches: Sequence[Cache], images: Sequence[NDArray[np.int64]], views: int | None) -> None:
-        self.caches, self.images = caches, images
-        self.views = [views or cache.spec.views for cache in caches]
+    def __init__(self, caches: Sequence[Cache], images: Sequence[NDArray[np.int64]], views: Sequence[int]) -> None:
+        self.caches, self.images, self.views = caches, images, views
         self.starts = np.cumsum([0, *(len(own) * views for own, views in zip(images, self.views, strict=True))])
 
     def __len__(self) -> int:
@@ -81,14 +81,15 @@ class BatchMaker:
 
     views: Views
     spec: ViewSpec
-    masking: bool
-    masked_target: bool
-    photometric: bool
+    masking: bool = False
+    masked_target: bool = False
+    photometric: bool = False
+    corrupt: float = 0
 
     def __call__(self, draws: list[Draw]) -> dict[str, Any]:
         # Every second sample of a run is masked, however its batches are split.
         draws = sorted(draws, key=lambda draw: draw.position % 2)
-        samples, masks, colours = [], [], []
+        samples, masks, colours, corruptions = [], [], [], []
         for draw in draws:
             rng, masked = draw.generator(self.spec.seed), self.masking and draw.position % 2 == 0
             colours.append(colour_jitter(rng))
@@ -97,6 +98,8 @@ class BatchMaker:
                 masks.append(
                     random_mask(rng, self.spec.patches, self.spec.mask_ratio) if sample.mask is None else sample.mask
                 )
+            if self.corrupt:
+                corruptions.append(draw_corruption(rng, self.corrupt))
         targets = [(s.origin, s.tokens) for s in samples] + [(s.origin, s.masked_tokens) for s in samples[: len(masks)]]
         stored = {}
         for origin in {sample.origin for sample in samples if sample.tokens}:
@@ -107,6 +110,7 @@ class BatchMaker:
             "mask": torch.from_numpy(np.array(masks, bool).reshape(len(masks), self.spec.patches)),
             "stored": stored,
             **({"colour": torch.from_numpy(np.stack(colours))} if self.photometric else {}),
+            **({"corruption": stack_corruptions(corruptions)} if corruptions else {}),
         }
 
 

@@ -1,0 +1,1 @@
+"""Matching a teacher's tokens, without labels."""

@@ -1,0 +1,1 @@
+"""Learning from labels, and from a teacher beside them."""
