@@ -73,7 +73,7 @@ class Passes:
     def _unchecked(self, codec: Codec, batch: Batch, rows: slice) -> Pass:
         tokens, verdicts = [], []
         for mask in _masks(batch, rows):
-            quantised, sound = codec.quantise_unchecked(self._teacher(batch["pixels"][rows], mask))
+            quantised, sound = codec.quantise_unchecked(self._teacher.unchecked(batch["pixels"][rows], mask))
             tokens.append({name: _start_download(part) for name, part in quantised.items()})
             verdicts.append(sound)
         return Pass(_start_download(batch["masks"][rows]), tokens, _start_download(torch.stack(verdicts).all()))

@@ -6,6 +6,7 @@ both out. Nothing is written until they do.
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 
@@ -24,6 +25,7 @@ from gkd_offline.cache.writer import replace_files
 from gkd_offline.data.unlabelled import find_images
 from gkd_offline.devices.runtime import default_device
 from gkd_offline.digests import digest_of
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
 from gkd_offline.settings.cache import CacheSpec, VerifySettings, read_spec
 
@@ -46,17 +48,40 @@ def reconstruct_manifest(settings: VerifySettings, folder: Path) -> Manifest:
         raise GkdError(f"The records of {folder} do not have the shape of this teacher and spec. {_CURE}")
     sources = _sources(settings, cache, manifest, sample)
     manifest = manifest.model_copy(update={"content": digest_of(source.digest for source in sources)})
-    contents = {manifest.images_file: encode_sources(sources)}
-    if spec.codec == "compact":
+    fits = (_fit(folder, manifest, rival, sample) for rival in _revisions(settings, spec, teacher))
+    error, allowed, manifest, tables = min(fits, key=lambda fit: fit.error)
+    if not error <= allowed:
+        raise GkdError(f"The records of {folder} differ from this teacher's tokens by {error:.1%}. {_CURE}")
+    return replace_files(folder, manifest, {**tables, manifest.images_file: encode_sources(sources)})
+
+
+class _Fit(NamedTuple):
+    """How well a teacher explains the records, with the manifest and the codec's tables that go with it."""
+
+    error: float
+    allowed: float
+    manifest: Manifest
+    tables: dict[str, bytes]
+
+
+def _revisions(settings: VerifySettings, spec: CacheSpec, teacher: Teacher) -> list[Teacher]:
+    """Version 0.1 ran some teachers a little differently. Only the records can tell which way made them."""
+    weights, revised, _ = teacher.fingerprint.partition("-")
+    if not revised:
+        return [teacher]
+    return [teacher, Teacher(settings.teacher or "", spec, teacher.device, settings.precision, weights)]
+
+
+def _fit(folder: Path, manifest: Manifest, teacher: Teacher, sample: list[int]) -> _Fit:
+    info = manifest.teacher.model_copy(update={"fingerprint": teacher.fingerprint})
+    manifest, axes = manifest.model_copy(update={"teacher": info}), None
+    if manifest.spec.codec == "compact":
         try:
             axes = Axes.from_bytes((folder / CODEC_TABLES).read_bytes())
         except (FileNotFoundError, SafetensorError, TypeError):
             axes, manifest = recover_axes(folder, manifest, teacher)
-        contents[CODEC_TABLES] = axes.to_bytes()
-        cache = Cache(Folder(folder), manifest, axes)
-    if not (error := live_error(cache, teacher, sample)) <= allowed_error(cache, manifest):
-        raise GkdError(f"The records of {folder} differ from this teacher's tokens by {error:.1%}. {_CURE}")
-    return replace_files(folder, manifest, contents)
+    cache, tables = Cache(Folder(folder), manifest, axes), {CODEC_TABLES: axes.to_bytes()} if axes else {}
+    return _Fit(live_error(cache, teacher, sample), allowed_error(cache, manifest), manifest, tables)
 
 
 def _sources(settings: VerifySettings, cache: Cache, manifest: Manifest, sample: list[int]) -> list[SourceImage]:

@@ -8,7 +8,10 @@ import pytest
 import yaml
 
 import gkd_offline as gkd
-from tests.helpers import cli, same_records, snapshot, tiny_vit
+from gkd_offline.building import request
+from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.encoders.teacher import Teacher
+from tests.helpers import cli, same_records, save_model, snapshot, tiny_vit
 
 SPEC = {"size": 32, "patch": 8, "seed": 3, "codec": "compact", "masked_views": 1}
 SMALL_FILES = ["manifest.json", "images-3.jsonl", "codec.safetensors"]
@@ -137,3 +140,20 @@ def test_the_shards_alone_are_enough(without_spares, original, teacher):
         repair(without_spares, SPEC, teacher=teacher, images=[*images[:-2], images[-1], images[-2]])
     assert repair(without_spares, SPEC, teacher=teacher, images=images)["ok"]
     same_records(without_spares, original, 0.01)
+
+
+@pytest.mark.parametrize("released", [True, False])
+def test_a_rebuilt_manifest_keeps_the_way_its_teacher_was_run(tmp_path, monkeypatch, build, released):
+    shape = {"embed_dim": 32, "depth": 1, "num_heads": 2, "img_size": 56, "patch_size": 8}
+    teacher = save_model(tmp_path / "teacher", "vit_small_patch14_reg4_dinov2", **shape)
+    with monkeypatch.context() as patch:
+        if released:
+            weights = load_encoder(teacher).fingerprint()
+            patch.setattr(request, "Teacher", lambda *arguments: Teacher(*arguments[:4], weights))
+        cache = build(tmp_path / "cache", teacher=teacher, limit=2, format="hdf5")
+    before = (cache / "manifest.json").read_bytes()
+    shutil.rmtree(cache / "spares")
+    (cache / "manifest.json").unlink()
+    assert repair(cache, {"size": 32, "patch": 8}, teacher=teacher)["ok"]
+    assert json.loads((cache / "manifest.json").read_bytes())["teacher"] == json.loads(before)["teacher"]
+    assert (b"-r2" in before) != released
