@@ -50,6 +50,14 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
     return "bf16" if has_bf16(device) else "fp32"
 
 
+def wider_precision(precision: Precision, device: torch.device) -> Precision | None:
+    """What to try after an overflow. There is nothing after fp32."""
+    precision = pick_precision(precision, device)
+    if precision == "fp32":
+        return None
+    return "bf16" if precision == "fp16" and has_bf16(device) else "fp32"
+
+
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     precision = pick_precision(precision, device)
     if precision == "fp32":

@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
-from gkd_offline.devices.runtime import autocast, has_bf16, pick_precision
+from gkd_offline.devices.runtime import autocast, pick_precision, wider_precision
 from gkd_offline.encoders.encoder import REVISION, Masking
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.vit import VitEncoder
@@ -42,9 +42,8 @@ class Teacher:
     def __call__(self, pixels: Tensor, mask: Tensor | None = None) -> Tensor:
         """(B, 3, H, W) pixels and an optional (B, N) mask to fp32 tokens (B, 1 + N, C)."""
         while not (tokens := self.unchecked(pixels, mask)).sum().isfinite():
-            if self.precision == "fp32":
+            if (wider := wider_precision(self.precision, self.device)) is None:
                 raise GkdError(f"{self.name} gives non-finite features even in fp32. Its weights are damaged.")
-            wider: Precision = "bf16" if self.precision == "fp16" and has_bf16(self.device) else "fp32"
             log.warning("%s overflows in %s, so it runs in %s.", self.name, self.precision, wider)
             self.precision = wider
         return tokens
