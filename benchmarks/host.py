@@ -1,7 +1,7 @@
 """`python -m benchmarks.host`: the host's work for a 512 px record, which caps what any GPU can be fed.
 
 The real commands run with DINOv2-B's tokens, and with the device's work taken out: the model and the codec's device
-half return what they returned before. All figures are processor time, so other programs hardly move them.
+half return what they returned before. All figures are processor time. Launching a GPU's kernels is not among them.
 
 - Serial work is all that the command's own process does, in any thread, but for the kernel's copying to and from
   workers: that is done by one thread for each worker, outside the interpreter lock.
@@ -10,12 +10,14 @@ half return what they returned before. All figures are processor time, so other 
 
 import functools
 import resource
+import shutil
 import socket
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -24,7 +26,7 @@ import click
 import numpy as np
 import timm
 import torch
-from gkd_cli import cache
+from gkd_cli import cache, distill
 from gkd_cli.printing import show_table
 from PIL import Image
 from tqdm import tqdm
@@ -32,8 +34,9 @@ from tqdm import tqdm
 from gkd_offline.cache import codecs
 from gkd_offline.data.synthetic import write_scenes
 from gkd_offline.encoders.teacher import Teacher
+from gkd_offline.methods.distillation.method import Distillation
 
-TOKENS, WIDTH, VIEWS, BATCH, WORKERS = 1025, 768, 8, 32, 2
+TOKENS, WIDTH, VIEWS, BATCH, STEPS, WORKERS = 1025, 768, 8, 32, 60, 2
 CODECS = {"int8": codecs.Int8, "fp16": codecs.Fp16, "compact": codecs.Compact}
 
 
@@ -122,25 +125,37 @@ def write_inputs(folder: Path, images: int) -> None:
 
 
 def _run(program: click.Command, options: dict[str, Any], *words: str) -> None:
-    program([*words, *(f"--{name}={value}" for name, value in options.items())], standalone_mode=False)
+    with redirect_stdout(sys.stderr):
+        program([*words, *(f"--{name}={value}" for name, value in options.items())], standalone_mode=False)
 
 
 def measure_build(folder: Path, codec: str) -> list[str]:
     meter, kind = Meter(), CODECS[codec]
     options = {"teacher": folder / "model", "images": folder / "scenes/images", "out": folder / codec, "codec": codec}
     with ExitStack() as stack:
-        for name in ("__call__", "unchecked"):
-            stack.enter_context(
-                patch.object(Teacher, name, lambda _, pixels, mask=None: _tokens(len(pixels)), create=True)
-            )
+        stack.enter_context(patch.object(Teacher, "unchecked", lambda _, pixels, mask: _tokens(len(pixels))))
         stack.enter_context(patch.object(kind, "quantise_unchecked", _remembered(kind.quantise_unchecked)))
         stack.enter_context(meter.running())
         _run(cache.main, {**options, "views": VIEWS, "batch-size": BATCH, "workers": WORKERS}, "build")
     return meter.row(f"build, {codec}")
 
 
+def measure_distill(folder: Path, codec: str) -> list[str]:
+    meter = Meter()
+    options = {"cache": folder / codec, "student": folder / "model", "out": folder / f"run-{codec}", "steps": STEPS}
+    free = {
+        "forward": lambda method, _: {"loss": method.mask_token.sum()},
+        "validate": lambda *_: {"held_out_error": 1.0},
+        "save": lambda *_: {"first_error": 1.0, "held_out_error": 1.0},
+    }
+    with patch.multiple(Distillation, **free), meter.running():
+        batches = {"batch-size": BATCH, "micro-batch": BATCH, "workers": WORKERS}
+        _run(distill.main, {**options, **batches}, "--no-warm-start")
+    return meter.row(f"distill, {codec}", BATCH)
+
+
 @click.command()
-@click.option("--images", default=128, help="Each gives 8 records.")
+@click.option("--images", default=96, help="Each gives 8 records.")
 @click.option("--codec", "chosen", multiple=True, default=list(CODECS), type=click.Choice(list(CODECS)))
 def main(images: int, chosen: tuple[str, ...]) -> None:
     """Milliseconds of processor time for a record, and the records a second that the serial part allows."""
@@ -148,7 +163,8 @@ def main(images: int, chosen: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as name, patch.object(torch.cuda, "is_available", lambda: False):
         write_inputs(folder := Path(name), images)
         for codec in chosen:
-            rows.append(measure_build(folder, codec))
+            rows += [measure_build(folder, codec), measure_distill(folder, codec)]
+            shutil.rmtree(folder / codec)
     show_table(rows)
 
 

@@ -18,7 +18,7 @@ from gkd_offline.cache import containers, pool
 from gkd_offline.cache.codecs import Int8
 from gkd_offline.cache.manifest import Slot
 from gkd_offline.devices.workers import FORKS
-from gkd_offline.encoders.encoder import VitEncoder
+from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.settings.cache import CacheSpec
 from tests.helpers import same_records
 
