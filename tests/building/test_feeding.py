@@ -14,8 +14,9 @@ import gkd_offline as gkd
 from gkd_offline.building import pace
 from gkd_offline.building.batches import Job, even_batches
 from gkd_offline.building.extraction import Extractor
+from gkd_offline.building.passes import Passes
 from gkd_offline.cache import containers, pool
-from gkd_offline.cache.codecs import Int8
+from gkd_offline.cache.codecs import Axes, Compact, Fp16, Int8
 from gkd_offline.cache.manifest import Slot
 from gkd_offline.devices.workers import FORKS
 from gkd_offline.encoders.vit import VitEncoder
@@ -40,6 +41,22 @@ def test_no_batch_is_a_stub(views, offset, shard):
     batches = even_batches(jobs, 32)
     assert [job for batch in batches for job in batch] == jobs
     assert all(16 - views / 2 <= sum(len(job.views) for job in batch) <= 32 + views for batch in batches)
+
+
+@pytest.mark.parametrize("codec", [Int8(5, 8), Fp16(5, 8), Compact(5, 8, 0.25, Axes.identity(8))])
+def test_a_value_is_read_once_for_a_batch_and_only_when_the_next_is_queued(monkeypatch, codec):
+    """Reading a tensor's value is what makes the host wait for a GPU."""
+    events, read = [], torch.Tensor.__bool__
+
+    def unchecked(pixels, mask):
+        events.append("pass")
+        return torch.eye(5, 8).repeat(len(pixels), 1, 1)
+
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda tensor: events.append("read") or read(tensor))
+    passes = Passes(SimpleNamespace(device=torch.device("cpu"), unchecked=unchecked), 2)
+    batch = {"slots": [0, 1], "pixels": torch.zeros(2, 3, 8, 8), "masks": torch.zeros(2, 0, 4)}
+    assert len(list(passes.quantised(codec, [batch] * 3))) == 3
+    assert events == ["pass", "pass", "read", "pass", "read", "read"]
 
 
 def wrap_teacher(monkeypatch, change):
