@@ -2,6 +2,7 @@
 
 import click
 
+from gkd_offline.errors import some
 from gkd_offline.settings.data import CheckSettings
 from gkd_offline.settings.tools import DemoSettings, ReportSettings, RunSettings
 from gkd_offline.units import human_bytes, human_time
@@ -9,15 +10,25 @@ from gkd_offline.units import human_bytes, human_time
 from .options import CONTEXT, make_command
 from .printing import Result, show_table
 
+EXAMPLES = 3
+
 
 def _show_check(result: Result) -> None:
     counts = {**result["classes"], "(ignored)": {"pixels": result["ignored_pixels"], "images": ""}}
     total = max(1, sum(count["pixels"] for count in counts.values()))
     rows = ([name, f"{count['pixels'] / total:.2%}", str(count["images"])] for name, count in counts.items())
     show_table([["class", "pixels", "images"], *rows])
+    for folder, count in result["folders"].items():
+        click.echo(f"used: {count} files in {folder}")
+    for reason, files in result["passed_over"].items():
+        click.echo(f"passed over: {files['count']} {reason}, such as {files['examples'][0]}")
     for kind, messages in result["problems"].items():
         if messages:
-            click.echo(f"\n{kind.replace('_', ' ')}: {len(messages)}\n  " + "\n  ".join(messages))
+            click.echo(f"\n{kind.replace('_', ' ')}: {len(messages)}\n  " + "\n  ".join(messages[:EXAMPLES]))
+        if len(messages) > EXAMPLES:
+            click.echo(f"  and {len(messages) - EXAMPLES} more, which --json lists")
+    if unknown := result["unknown"]:
+        click.echo("  in all: " + some([f"{value} in {masks} mask(s)" for value, masks in unknown.items()], 20))
     problems = sum(map(len, result["problems"].values()))
     click.echo(f"\n{result['pairs']} pairs ({', '.join(result['splits'])}), {problems} problems.")
 

@@ -11,6 +11,8 @@ Result = dict[str, Any]
 
 def show_facts(result: Result) -> None:
     for key, value in result.items():
+        if key in ("folders", "passed_over"):  # They were logged when the files were listed.
+            continue
         if key.endswith("bytes"):
             value = human_bytes(value)
         elif key.endswith("seconds"):

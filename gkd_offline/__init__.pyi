@@ -30,6 +30,7 @@ def build_cache(
     batch_size: int | None = None,
     workers: int | None = None,
     precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    window: int | None = None,
     views: int = 8,
     masked_views: int = 0,
     codec: Literal["int8", "fp16", "compact"] = "int8",
@@ -48,15 +49,16 @@ def build_cache(
 
     Args:
         teacher: A name such as dinov2_vitb14, a timm name, or local weights.
-        images: A folder of images, or KIND:FOLDER[:SPLIT]. Repeat for several.
+        images: A folder of images, a description, or KIND:FOLDER[:SPLIT]. Repeat for several.
         out: The cache's folder. Default: cache-TEACHER.
         spec: A named spec or a YAML file of these settings. Options override it.
-        limit: Use only the first N images.
+        limit: Use only N images, from all over the folders. Raise it later to grow the cache.
         disk_budget: Pick the codec and views that fit this size, such as 500GB.
         skip_unreadable: Leave out unreadable images and record them, instead of stopping.
         batch_size: Most views in one teacher pass. Default: by the device and the view's size.
         workers: Loader workers. Default: by the cores and the memory.
         precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
+        window: Cut large images into windows of this side; 0 keeps them whole. Default: --size, for tiles and slides.
         views: Augmented views of each image. Raise it later to grow the cache.
         masked_views: Masks for each record, stored with the teacher's tokens under them.
         codec: How tokens are stored: about 8, 16 or 3 bits a value.
@@ -80,14 +82,19 @@ def cache_info(cache: str | PathLike[str]) -> dict[str, Any]:
     """
 
 def check_data(
-    data: str | PathLike[str], *, classes: str | PathLike[str] | None = None, ignore_label: int | None = None
+    data: str | PathLike[str],
+    *,
+    classes: str | PathLike[str] | None = None,
+    ignore_label: int | None = None,
+    class_map: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Read every image and mask. Lists all problems and counts each class's pixels; `ok` tells the result.
 
     Args:
-        data: A folder or KIND:FOLDER[:SPLIT].
-        classes: The class file of your own folder. Default: the model's classes, or a classes.txt beside the data.
+        data: A folder, a description, or KIND:FOLDER[:SPLIT].
+        classes: The class file of a folder that has none. Default: the model's classes.
         ignore_label: The mask value that marks unlabelled pixels in your own folder. Default: 255.
+        class_map: A YAML file of shared classes, each with the model's and the datasets' classes that count as it.
     """
 
 def convert_cache(
@@ -152,6 +159,7 @@ def distill(
     warmup_steps: int | None = None,
     weight_decay: float = 0.05,
     code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+    window: int | None = None,
     size: int = 512,
     patch: int = 16,
     augment: Literal["paper", "crop", "none"] = "paper",
@@ -194,6 +202,7 @@ def distill(
         warmup_steps: Steps of linear warm-up. Default: 3% of the run, at most 1,000, and at least 20 if trained weights change.
         weight_decay: AdamW's weight decay. Norms, biases and Mask2Former's embeddings get none.
         code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
+        window: Cut large images into windows of this side; 0 keeps them whole. Default: --size, for tiles and slides.
         size: Side of a view, in pixels.
         patch: Side of a patch. The teacher's kernel is resized to it.
         augment: paper: crop, flip, RandAugment and erasing. crop: crop and flip. none: the whole image.
@@ -207,9 +216,11 @@ def evaluate(
     data: str | PathLike[str] | Sequence[str | PathLike[str]],
     model: str | PathLike[str],
     out: str | PathLike[str] | None = None,
+    limit: int | None = None,
     skip_bad_pairs: bool = False,
     classes: str | PathLike[str] | None = None,
     ignore_label: int | None = None,
+    class_map: str | PathLike[str] | None = None,
     image_size: int | None = None,
     scale: float | Sequence[float] = (1.0,),
     flip: bool = False,
@@ -222,12 +233,14 @@ def evaluate(
     """Score a model on each domain and class. The mean leaves out the domains that it was trained on.
 
     Args:
-        data: Labelled data, as [NAME=]FOLDER or [NAME=]KIND:FOLDER[:SPLIT]. Repeat for several domains.
+        data: Labelled data, as [NAME=]DATA: a folder, a description, or KIND:FOLDER[:SPLIT]. Repeat for several domains.
         model: A gkd-segment run. Its best model is used; RUN/last is the last one.
         out: Also write the scores to this JSON file. The model's folder keeps them for `gkd report`.
+        limit: Score only N images of each domain, from all over it.
         skip_bad_pairs: Leave out images with no mask or a mask of another size, instead of stopping.
-        classes: The class file of your own folder. Default: the model's classes, or a classes.txt beside the data.
+        classes: The class file of a folder that has none. Default: the model's classes.
         ignore_label: The mask value that marks unlabelled pixels in your own folder. Default: 255.
+        class_map: A YAML file of shared classes, each with the model's and the datasets' classes that count as it.
         image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
         scale: Test at this scale. Repeat to average several.
         flip: Also average over the mirrored image.
@@ -266,6 +279,7 @@ def plan_cache(
     batch_size: int | None = None,
     workers: int | None = None,
     precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    window: int | None = None,
     views: int = 8,
     masked_views: int = 0,
     codec: Literal["int8", "fp16", "compact"] = "int8",
@@ -284,15 +298,16 @@ def plan_cache(
 
     Args:
         teacher: A name such as dinov2_vitb14, a timm name, or local weights.
-        images: A folder of images, or KIND:FOLDER[:SPLIT]. Repeat for several.
+        images: A folder of images, a description, or KIND:FOLDER[:SPLIT]. Repeat for several.
         out: The cache's folder. Default: cache-TEACHER.
         spec: A named spec or a YAML file of these settings. Options override it.
-        limit: Use only the first N images.
+        limit: Use only N images, from all over the folders. Raise it later to grow the cache.
         disk_budget: Pick the codec and views that fit this size, such as 500GB.
         skip_unreadable: Leave out unreadable images and record them, instead of stopping.
         batch_size: Most views in one teacher pass. Default: by the device and the view's size.
         workers: Loader workers. Default: by the cores and the memory.
         precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
+        window: Cut large images into windows of this side; 0 keeps them whole. Default: --size, for tiles and slides.
         views: Augmented views of each image. Raise it later to grow the cache.
         masked_views: Masks for each record, stored with the teacher's tokens under them.
         codec: How tokens are stored: about 8, 16 or 3 bits a value.
@@ -313,6 +328,7 @@ def predict(
     images: str | PathLike[str] | Sequence[str | PathLike[str]],
     out: str | PathLike[str],
     model: str | PathLike[str],
+    limit: int | None = None,
     overlay: bool = False,
     overwrite: bool = False,
     image_size: int | None = None,
@@ -330,6 +346,7 @@ def predict(
         images: An image, a folder, or KIND:FOLDER[:SPLIT]. Repeat for several.
         out: The folder for the masks.
         model: A gkd-segment run. Its best model is used; RUN/last is the last one.
+        limit: Use only N images, from all over the folders.
         overlay: Also write each mask in colour over its image, as STEM.overlay.jpg.
         overwrite: Replace files in --out that this model and these settings did not write. Never an input.
         image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
@@ -416,6 +433,7 @@ def train_segmenter(
     skip_bad_pairs: bool = False,
     classes: str | PathLike[str] | None = None,
     ignore_label: int | None = None,
+    class_map: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Train a segmentation head on an encoder, which is frozen unless told otherwise. Repeat it to resume.
 
@@ -460,8 +478,9 @@ def train_segmenter(
         seed: Seed of everything random.
         code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
         skip_bad_pairs: Leave out images with no mask or a mask of another size, instead of stopping.
-        classes: The class file of your own folder. Default: the model's classes, or a classes.txt beside the data.
+        classes: The class file of a folder that has none. Default: the model's classes.
         ignore_label: The mask value that marks unlabelled pixels in your own folder. Default: 255.
+        class_map: A YAML file of shared classes, each with the model's and the datasets' classes that count as it.
     """
 
 def verify_cache(

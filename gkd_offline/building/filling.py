@@ -68,7 +68,9 @@ def _prepare(request: Request) -> tuple[Manifest, list[int]]:
 def _is_reusable(writer: Writer, number: int, files: list[ImageFile]) -> bool:
     """Whether an interrupted build finished this shard from the same images."""
     receipt = writer.receipt(number)
-    if receipt is None or any(files[image].path != source.path for image, source in receipt.sources.items()):
+    if receipt is None:
+        return False
+    if any(files[image]._replace(name=source.name) != source.file for image, source in receipt.sources.items()):
         return False
     refuse_changed([source.path for source in receipt.sources.values() if not is_unchanged(source, source.path)])
     # An image that was skipped gets another chance: it may have been mended since.

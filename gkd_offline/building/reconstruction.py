@@ -4,6 +4,7 @@ The shards show their own layout. The user names the teacher and the spec, and r
 both out. Nothing is written until they do.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError
 
 from gkd_offline.building.live import allowed_error, has_view_of, is_readable, live_error
-from gkd_offline.building.recovery import identify_all, recover_axes, source_files
+from gkd_offline.building.recovery import identify_all, likely_lists, recover_axes, source_files
 from gkd_offline.building.request import load_teacher
 from gkd_offline.cache.codecs import Axes, make_codec
 from gkd_offline.cache.fields import record_fields
@@ -22,7 +23,7 @@ from gkd_offline.cache.sizes import spread
 from gkd_offline.cache.sources import SourceImage, decode_sources, encode_sources
 from gkd_offline.cache.storage import Folder
 from gkd_offline.cache.writer import replace_files
-from gkd_offline.data.unlabelled import find_images
+from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.devices.runtime import default_device
 from gkd_offline.digests import digest_of
 from gkd_offline.encoders.teacher import Teacher
@@ -87,17 +88,17 @@ def _fit(folder: Path, manifest: Manifest, teacher: Teacher, sample: list[int]) 
 def _sources(settings: VerifySettings, cache: Cache, manifest: Manifest, sample: list[int]) -> list[SourceImage]:
     """The image list. If that is lost too, a view of every image has to prove the order of --images."""
     if sources := _surviving_list(Path(cache.storage.label), manifest.images):
-        files = source_files(sources, settings.images)
+        candidates: Iterable[list[ImageFile]] = [source_files(sources, settings.images)]
     else:
-        files = find_images(settings.images)
-        if len(files) < manifest.images:
-            raise GkdError(f"The cache was made from {manifest.images} images, and --images has {len(files)}. {_CURE}")
-        sources = identify_all(files, manifest)
+        candidates = likely_lists(settings.images, cache, manifest)
         sample = sample + [index for index in range(0, len(cache), cache.spec.views) if is_readable(cache, index)]
-    for index in sample:
-        if not has_view_of(cache, files, index):
-            raise GkdError(f"This spec gives another view of {files[cache.slot(index).image].path}. {_CURE}")
-    return sources
+    cause = f"The cache was made from {manifest.images} images, and --images has fewer."
+    for files in candidates:
+        wrong = next((index for index in sample if not has_view_of(cache, files, index)), None)
+        if wrong is None:
+            return sources or identify_all(files, manifest)
+        cause = f"This spec gives another view of {files[cache.slot(wrong).image].path}."
+    raise GkdError(f"{cause} {_CURE}")
 
 
 def _surviving_list(folder: Path, images: int) -> list[SourceImage] | None:

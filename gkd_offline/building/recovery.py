@@ -1,18 +1,23 @@
 """Making the image list and the codec's tables again, when they are lost and have no spare."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from gkd_offline.building.live import is_readable
+from gkd_offline.building.choice import by_high_byte
+from gkd_offline.building.live import has_view_of, is_readable
 from gkd_offline.cache.codecs import Axes
 from gkd_offline.cache.manifest import Manifest
 from gkd_offline.cache.reader import Cache
 from gkd_offline.cache.sizes import spread
 from gkd_offline.cache.sources import SourceImage, identify, match_sources
 from gkd_offline.cache.storage import Folder
-from gkd_offline.data.unlabelled import ImageFile, find_images
+from gkd_offline.data.discovery import sample
+from gkd_offline.data.images import is_deep
+from gkd_offline.data.unlabelled import ImageFile, find_images, find_pictures
+from gkd_offline.data.windows import as_windows
 from gkd_offline.digests import digest, digest_of
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
@@ -25,27 +30,49 @@ def source_files(sources: Sequence[SourceImage], folders: Sequence[str]) -> list
     """Where a cache's images are: in the given folders, or else where they were."""
     if folders:
         return match_sources(sources, find_images(folders))
-    return [ImageFile(source.path, source.name) for source in sources]
+    return [source.file for source in sources]
 
 
 def identify_all(files: list[ImageFile], manifest: Manifest) -> list[SourceImage]:
     """The image list that these files would have, if they are the cache's images in its order."""
     skipped = set(manifest.skipped)
-    return [
-        identify(file, "" if image in skipped else digest(Path(file.path).read_bytes()))
-        for image, file in enumerate(files[: manifest.images])
-    ]
+    digest_of_file = functools.lru_cache(1)(lambda path: digest(Path(path).read_bytes()))  # Windows share a file.
+    return [identify(file, "" if image in skipped else digest_of_file(file.path)) for image, file in enumerate(files)]
 
 
-def recover_sources(files: list[ImageFile], manifest: Manifest) -> list[SourceImage]:
+def likely_lists(folders: Sequence[str], cache: Cache, manifest: Manifest) -> Iterator[list[ImageFile]]:
+    """The lists that a build may have made of these folders: whole or in windows, in order or sampled by --limit."""
+    found = find_pictures(folders)
+    counts = sorted({block.first_image + block.images for block in manifest.blocks})
+    for every in dict.fromkeys((tuple(found.files), tuple(as_windows(found, manifest.spec.size, None)))):
+        sampled: tuple[ImageFile, ...] = ()
+        for count in counts:
+            taken = set(sampled)
+            sampled += tuple(sample([file for file in every if file not in taken], count - len(sampled)))
+        for files in dict.fromkeys((every[: manifest.images], sampled)):
+            if len(files) == manifest.images:
+                yield _read_as_built(list(files), cache)
+
+
+def _read_as_built(files: list[ImageFile], cache: Cache) -> list[ImageFile]:
+    """A view of a 16-bit image shows whether the cache holds such images by their high byte."""
+    records = range(0, len(cache), cache.spec.views)
+    deep = (i for i in records if is_deep(Path(files[cache.slot(i).image].path)) and is_readable(cache, i))
+    index = next(deep, None)
+    return files if index is None or has_view_of(cache, files, index) else list(map(by_high_byte, files))
+
+
+def recover_sources(folders: Sequence[str], folder: Path, manifest: Manifest) -> list[SourceImage]:
     """The manifest's hash of all the images proves the list."""
-    sources = identify_all(files, manifest)
-    if digest_of(source.digest for source in sources) != manifest.content:
-        raise GkdError(
-            f"--images are not the cache's {manifest.images} images in its order, so its list cannot be made again. "
-            "Give the original folders, unchanged, in the order in which they were added."
-        )
-    return sources
+    cache = Cache(Folder(folder), manifest, Axes.identity(manifest.teacher.width))
+    for files in likely_lists(folders, cache, manifest):
+        sources = identify_all(files, manifest)
+        if digest_of(source.digest for source in sources) == manifest.content:
+            return sources
+    raise GkdError(
+        f"--images are not the cache's {manifest.images} images in its order, so its list cannot be made again. "
+        "Give the original folders, unchanged, in the order in which they were added."
+    )
 
 
 def recover_axes(folder: Path, manifest: Manifest, teacher: Teacher) -> tuple[Axes, Manifest]:

@@ -11,7 +11,6 @@ from gkd_offline.cache.reader import Cache
 from gkd_offline.cache.sources import encode_sources
 from gkd_offline.cache.storage import Folder, Storage
 from gkd_offline.cache.writer import Writer, replace_files
-from gkd_offline.data.unlabelled import find_images
 from gkd_offline.devices.runtime import default_device
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
@@ -29,7 +28,7 @@ def repair_files(settings: VerifySettings, folder: Path, manifest: Manifest, nam
     if manifest.images_file in names:
         if not settings.images:
             raise GkdError(f"{folder} has lost its list of images. Add --images with the original folders.")
-        contents[manifest.images_file] = encode_sources(recover_sources(find_images(settings.images), manifest))
+        contents[manifest.images_file] = encode_sources(recover_sources(settings.images, folder, manifest))
     if CODEC_TABLES in names:
         axes, manifest = recover_axes(folder, manifest, _teacher(settings, manifest))
         contents[CODEC_TABLES] = axes.to_bytes()

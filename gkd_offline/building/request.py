@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gkd_offline.building.choice import choose_images
 from gkd_offline.building.extraction import Extractor
 from gkd_offline.cache.codecs import Axes
 from gkd_offline.cache.manifest import (
@@ -12,9 +13,10 @@ from gkd_offline.cache.manifest import (
     stored_manifest,
 )
 from gkd_offline.cache.reader import Cache, read_axes
-from gkd_offline.cache.sources import SourceImage, match_sources
+from gkd_offline.cache.sources import SourceImage
 from gkd_offline.cache.storage import Folder
-from gkd_offline.data.unlabelled import ImageFile, find_images
+from gkd_offline.data.discovery import Account
+from gkd_offline.data.unlabelled import ImageFile, find_pictures
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.encoders.weights import canonical_name, is_local
 from gkd_offline.errors import GkdError, refuse_conflicts
@@ -29,19 +31,20 @@ class Request:
     stored: Manifest | None = None
     known: list[SourceImage] = field(default_factory=list)
     files: list[ImageFile] = field(init=False)
+    account: Account = field(init=False)
     spec: CacheSpec = field(init=False)
     _teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         settings, storage = self.settings, Folder(self.settings.folder)
-        self.files = find_images(settings.images)[: settings.limit]
+        found = find_pictures(settings.images)
         self.spec = CacheSpec(**settings.model_dump(include=set(CacheSpec.model_fields)))
         self.stored = stored_manifest(settings.folder)
         if self.stored is not None:
             self._adopt(self.stored)
             if self.stored.complete:
                 self.known = Cache(storage, self.stored).sources()
-                self.files = match_sources(self.known, self.files)
+        self.files, self.account = choose_images(found, settings, self.known), found.account
 
     def _adopt(self, stored: Manifest) -> None:
         """Take over what was chosen automatically, and refuse every other difference but growth."""
@@ -83,7 +86,7 @@ def load_teacher(
     name: str, spec: CacheSpec, device: torch.device, precision: Precision, cache: Manifest | None
 ) -> Teacher:
     """Load a teacher, which must have the very weights that `cache` was made with."""
-    teacher = Teacher(name, spec, device, precision)
+    teacher = Teacher(name, spec, device, precision, cache.teacher.fingerprint if cache else None)
     if cache is not None and teacher.fingerprint != cache.teacher.fingerprint:
         raise GkdError(
             f"The cache was made by the teacher {cache.teacher.name}, and --teacher {name} has other weights. "

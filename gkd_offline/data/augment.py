@@ -7,8 +7,9 @@ from PIL import Image
 from torch import Tensor
 
 from gkd_offline.data.classes import IGNORE
+from gkd_offline.data.description import Protocol
 from gkd_offline.data.images import MEAN_COLOUR, Pixels
-from gkd_offline.data.kinds import Protocol
+from gkd_offline.data.tiles import MappedImage
 from gkd_offline.devices.runtime import full_precision
 
 LUMA = np.array([0.299, 0.587, 0.114])
@@ -33,13 +34,17 @@ def apply_colour(pixels: Tensor, maps: Tensor) -> Tensor:
 
 
 def random_crop(
-    image: Image.Image, labels: NDArray[np.uint8], crop: int, short_side: int | None, rng: np.random.Generator
+    image: Image.Image | MappedImage,
+    labels: NDArray[np.uint8],
+    crop: int,
+    short_side: int | None,
+    rng: np.random.Generator,
 ) -> tuple[Pixels, NDArray[np.uint8]]:
     """Scale by 0.5 to 2, cut a crop that no class dominates, flip, and pad with ignored pixels."""
     width, height = Protocol(short_side).seen_size(image.size, rng.uniform(0.5, 2))
     size = min(crop, width), min(crop, height)
     across, down = image.width / width, image.height / height
-    # Only the crop is ever resampled, so a huge tile costs no more than its decoding.
+    # Only the crop is ever resampled, so a tile on the disk is read only there.
     for _ in range(10):
         left, top = int(rng.integers(width - size[0] + 1)), int(rng.integers(height - size[1] + 1))
         rows = ((top + 0.5 + np.arange(size[1])) * down).astype(np.intp)

@@ -1,118 +1,123 @@
-"""Finding image files, and telling a dataset's pictures from its masks and its test splits."""
+"""Finding the pictures below a folder, and accounting for every file that is not used."""
 
 import logging
 import os
-import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
 
 from gkd_offline.errors import GkdError, some
 from gkd_offline.files import read_json_lines
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
 JOURNAL = ".predictions.jsonl"
-MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|lab|l|m|gt|seg|segmentation|labelids|labeltrainids)$", re.I)
-_PLAIN_MASK_SUFFIX = re.compile(r"[_.-](masks?|labels?|gt|seg|segmentation)$", re.I)
-_PICTURES = {"image", "images", "img", "imgs", "jpegimages", "rgb", "leftimg"}
-_MASKS = {
-    "ann",
-    "annotations",
-    "gt",
-    "gtcoarse",
-    "gtfine",
-    "gts",
-    "instances",
-    "label",
-    "labels",
-    "mask",
-    "masks",
-    "panoptic",
-    "segmentationclass",
-    "segmentationobject",
-    "ss",
-    "trainannot",
-    "truth",
-    "groundtruth",
+_READ = "jpg jpeg jpe jfif png webp avif tif tiff bmp gif ppm pgm pbm pnm jp2 j2k"
+EXTENSIONS = tuple(f".{ending}" for ending in _READ.split())
+VIDEOS = "videos (save their frames first: ffmpeg -i VIDEO -vf fps=1 FOLDER/%06d.jpg)"
+UNKNOWN_FORMATS = "pictures in a format that is not read (convert them to PNG, JPEG or TIFF)"
+BEYOND_LIMIT = "images beyond --limit"
+PREDICTIONS = "written by predict"
+_UNREAD = {
+    VIDEOS: "mp4 m4v mov avi mkv webm mpg mpeg wmv flv mts m2ts 3gp ogv h264",
+    UNKNOWN_FORMATS: "heic heif jxl exr hdr psd svg tga pcx pfm dng cr2 cr3 nef arw orf raf rw2 raw "
+    "dcm nii nii.gz nrrd mha mhd svs ndpi mrxs czi nd2 lif lsm fits ecw sid npy npz",
 }
-_TRAIN = {"train", "training"}
-_TEST = {"val", "valid", "validation", "test", "testing"}
-
-Chooser = Callable[[Path, list[str]], list[str]]
+_ENDINGS = {reason: tuple(f".{ending}" for ending in endings.split()) for reason, endings in _UNREAD.items()}
+_CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
-def walk(root: Path, choose: Chooser | None = None) -> list[str]:
-    """Sorted paths of the images below `root`, relative to it. Links are followed, hidden files are not."""
+@dataclass
+class Account:
+    """The folders that were used, and the files that were passed over, by the reason."""
+
+    used: Counter[str] = field(default_factory=Counter)
+    passed: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    def pass_over(self, reason: str, paths: Iterable[str | Path]) -> None:
+        if texts := set(map(str, paths)):
+            self.passed[reason] |= texts
+
+    def __add__(self, other: "Account") -> "Account":
+        total = Account(self.used + other.used)
+        for reason, paths in (*self.passed.items(), *other.passed.items()):
+            total.pass_over(reason, paths)
+        return total
+
+    def summary(self) -> dict[str, Any]:
+        passed = {why: {"count": len(paths), "examples": sorted(paths)[:3]} for why, paths in self.passed.items()}
+        return {"folders": dict(self.used), "passed_over": passed}
+
+    def sentences(self) -> dict[str, str]:
+        return {why: f"Passed over {len(paths)} {why}: {some(sorted(paths), 2)}." for why, paths in self.passed.items()}
+
+    def tell(self) -> None:
+        log.info("Using %s.", some([f"{count} files of {folder}" for folder, count in self.used.items()]))
+        for reason, sentence in self.sentences().items():
+            log.log(logging.WARNING if reason in _UNREAD else logging.INFO, "%s", sentence)
+
+
+@dataclass
+class Files:
+    """Sorted paths, relative to the folder that was walked."""
+
+    pictures: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    predicted: set[str] = field(default_factory=set)
+
+    def account_for_others(self, folder: Path, account: Account) -> None:
+        for name in self.others:
+            reason = next((why for why, endings in _ENDINGS.items() if name.lower().endswith(endings)), None)
+            account.pass_over(reason or "files that are not pictures", [folder / name])
+
+
+def walk(root: Path) -> Files:
+    """The files below `root`. Links are followed, hidden files are not."""
     if not root.is_dir():
         raise GkdError(f"{root} is not a folder.")
+    files = Files()
 
-    def visit(folder: Path, prefix: str, above: frozenset[str]) -> Iterator[str]:
+    def visit(folder: Path, prefix: str, above: frozenset[str]) -> None:
         real = os.path.realpath(folder)
         if any(Path(outer).is_relative_to(real) for outer in above):  # A link back up would never end.
             return
-        folders = []
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
-                    continue
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif entry.name.lower().endswith(EXTENSIONS):
-                    yield prefix + entry.name
-        for name in choose(folder, folders) if choose else folders:
-            yield from visit(folder / name, f"{prefix}{name}/", above | {real})
+        with os.scandir(folder) as scan:
+            entries = list(scan)
+        for entry in entries:
+            if entry.name == JOURNAL:
+                files.predicted.update(prefix + Path(name).as_posix() for name in read_journal(folder))
+            elif entry.name.startswith(".") or entry.name in _CLUTTER:
+                continue
+            elif entry.is_dir():
+                visit(folder / entry.name, f"{prefix}{entry.name}/", above | {real})
+            else:
+                known = entry.name.lower().endswith(EXTENSIONS)
+                (files.pictures if known else files.others).append(prefix + entry.name)
 
-    return sorted(visit(root, "", frozenset()))
-
-
-def pairing_key(name: str) -> str:
-    """A path without its extension. macOS and Linux spell accents differently, so they are normalised."""
-    return unicodedata.normalize("NFC", os.path.splitext(name)[0])
-
-
-def split_masks_beside(names: list[str]) -> tuple[list[str], list[str]]:
-    """Separate images from the masks that lie beside them, as `a_mask.png` does beside `a.jpg`."""
-    keys = [pairing_key(name) for name in names]
-    known = set(keys)
-    is_mask = [(base := _PLAIN_MASK_SUFFIX.sub("", key)) != key and base in known for key in keys]
-    flagged = list(zip(names, is_mask, strict=True))
-    return [name for name, mask in flagged if not mask], [name for name, mask in flagged if mask]
-
-
-def _having(names: list[str], words: set[str]) -> list[str]:
-    return [name for name in names if words & set(re.findall("[a-z]+", name.lower()))]
+    visit(root, "", frozenset())
+    return Files(sorted(files.pictures), sorted(files.others), files.predicted)
 
 
 def read_journal(folder: Path) -> dict[str, str]:
     """The files that `predict` wrote into a folder, each with a stamp of what it was made from."""
-    return dict(read_json_lines(folder / JOURNAL))
+    lines = read_json_lines(folder / JOURNAL)
+    return dict(line for line in lines if isinstance(line, list) and list(map(type, line)) == [str, str])
 
 
-def find_pictures(root: Path, training: bool) -> list[str]:
-    """The images below `root` that are not masks or predictions. For training, val and test splits are left out too."""
-    left_out: list[Path] = []
-    predicted: set[str] = set()
+def normalised(text: str) -> str:
+    """macOS and Linux spell accents differently."""
+    return unicodedata.normalize("NFC", text)
 
-    def choose(folder: Path, names: list[str]) -> list[str]:
-        predicted.update(os.path.relpath(folder / name, root) for name in read_journal(folder))
-        masks = _having(names, _MASKS)
-        pictures = [name for name in _having(names, _PICTURES) if name not in masks]
-        if masks and pictures:
-            kept = [name for name in pictures if not (training and _having([name], _TEST))] or pictures
-        elif _having(names, _TRAIN):
-            kept = [name for name in names if name not in masks]
-        else:  # Among unrelated folders, only a whole name counts: "face masks" may well hold pictures.
-            kept = [name for name in names if name.lower() not in _MASKS]
-        if training:
-            train = _having(kept, _TRAIN)
-            kept = train if train and _having(kept, _TEST) else [n for n in kept if n.lower() not in _TEST]
-        left_out.extend(folder / name for name in sorted(set(names) - set(kept)))
-        return kept
 
-    pictures, masks = split_masks_beside([name for name in walk(root, choose) if name not in predicted])
-    if left_out or masks:
-        passed = some([*left_out, *masks])
-        log.info("Left out as masks or held-out splits: %s. Name a folder directly to use it.", passed)
-    return pictures
+def sample(items: Sequence[T], count: int | None) -> list[T]:
+    """At most `count` items from all over the sequence, in their order. Smaller samples lie within larger ones."""
+    if count is None or count >= len(items):
+        return list(items)
+    turns = np.arange(len(items)) * (5**0.5 - 1) / 2 % 1  # Multiples of the golden ratio spread most evenly.
+    return [items[index] for index in np.sort(np.argsort(turns)[:count])]

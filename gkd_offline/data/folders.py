@@ -1,91 +1,117 @@
-"""The layouts of a user's own folder."""
+"""Proposing a description for a folder that has none, from a few exact conventions."""
 
-import contextlib
-from pathlib import Path
-from typing import NamedTuple
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
 
-from gkd_offline.data.discovery import pairing_key, split_masks_beside, walk
-from gkd_offline.data.listing import Listing, MissingSplit, keyed
-from gkd_offline.errors import GkdError
-from gkd_offline.files import read_text
+from gkd_offline.data.description import DESCRIPTION, Description
+from gkd_offline.data.listing import Listing
+from gkd_offline.data.patterns import Pattern
+from gkd_offline.data.tree import SPELLINGS, Tree, spellings
+from gkd_offline.errors import GkdError, some
 
-_IMAGES = ("images", "jpegimages", "image", "imgs", "img", "img_dir")
-_MASKS = ("labels", "masks", "segmentationclass", "annotations", "label", "mask", "ann_dir", "gt")
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
-VOC_LISTS = "ImageSets/Segmentation"
-
-
-class _Place(NamedTuple):
-    """Where a split's files lie."""
-
-    root: Path
-    images: Path
-    masks: Path | None
-    ids: Path | None = None
-    """A list that picks the split out of folders which hold every split."""
+IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img", "img_dir")
+MASK_FOLDERS = ("labels", "masks", "segmentationclass", "annotations", "label", "mask", "ann_dir", "gt")
+BESIDE = re.compile(r"(.+)([_.-](?:masks?|labels?|gt|seg|segmentation))\.[^./]+", re.I)
+_VOC_LISTS = "ImageSets/Segmentation/"
+_OTHER_LISTS = ("ImageSets/{split}.txt", "splits/{split}.txt", "{split}.txt")
+_COCO_FILES = ("_annotations.coco.json", "annotations.json", "annotations/instances_default.json")
+_SPLIT_NAMES = {name for names in SPELLINGS.values() for name in names}
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(_SPLIT_NAMES)})(?![a-z])", re.I)
+_BY_PRODUCTS = re.compile(r"(.+/)?Segmentation(Object|Class(PNG|Npy|Visualization))\w*/.+")
+"""What VOC and labelme write beside their masks."""
 
 
-def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
-    children = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
-    return next((children[name.lower()] for name in names if name.lower() in children), None)
+def _below(paths: Iterable[str], folder: str) -> list[str]:
+    return [path.removeprefix(folder) for path in paths if path.startswith(folder)]
 
 
-def has_splits(root: Path) -> bool:
-    if (root / VOC_LISTS / "train.txt").is_file():
-        return True
-    images = _child(root, _IMAGES)
-    names = {child.name.lower() for child in (images or root).glob("[!.]*") if child.is_dir()}
-    splits = names & {*_SPLITS["train"], *_SPLITS["val"], "test"}
-    # In images/{bus,car,train}, "train" is a vehicle.
-    return bool(splits - {"test"}) and (images is None or len(splits) > 1 or splits == names)
+def _folders(paths: Iterable[str]) -> dict[str, str]:
+    """The folders at the top of some paths, each with a slash, by their names in lower case."""
+    return {top.lower(): f"{top}/" for top in {path.partition("/")[0] for path in paths if "/" in path}}
 
 
-def list_folder(root: Path, split: str | None) -> Listing:
-    """SPLIT/images, images/SPLIT, VOC's lists, or no splits at all."""
-    place = _locate(root, split)
-    domain = place.images
-    if split in _SPLITS["val"]:  # A dataset's val split is of its train split's domain.
-        with contextlib.suppress(MissingSplit):
-            domain = _locate(root, "train").images
-    listing = _list_files(place, str(domain.resolve()))
-    return _only_listed(listing, place.ids) if place.ids else listing
+def _folder(paths: Iterable[str], names: Iterable[str]) -> str:
+    folders = _folders(paths)
+    return next((folders[name.lower()] for name in names if name.lower() in folders), "")
 
 
-def _locate(root: Path, split: str | None) -> _Place:
-    images, masks = _child(root, _IMAGES), _child(root, _MASKS)
-    if split is None:
-        return _Place(root, images or root, masks)
-    names = _SPLITS.get(split, (split,))
-    if own := _child(root, names):
-        return _locate(own, None)
-    if (ids := root / VOC_LISTS / f"{split}.txt").is_file():
-        return _Place(root, images or root, masks, ids)
-    if (images := images and _child(images, names)) is None:
-        raise MissingSplit(f"{root} has no split named {split}.")
-    return _Place(root, images, masks and _child(masks, names))
+def recognise(tree: Tree, split: str | None) -> Description:
+    """SPLIT/images, images/SPLIT, split lists, or no splits at all. `split` is one that the user named."""
+    files = tree.files("")
+    wanted = spellings(split) if split else [*SPELLINGS["train"], *SPELLINGS["val"]]
+    outer = _folder(files.pictures, wanted) if split or not _folder(files.pictures, IMAGE_FOLDERS) else ""
+    inside = _below(files.pictures, outer)
+    images, masks = _folder(inside, IMAGE_FOLDERS), _folder(inside, MASK_FOLDERS)
+    lists = None if outer or not tree.file(_VOC_LISTS + "{split}.txt", split or "train") else _VOC_LISTS + "{split}.txt"
+    before, after = "{split}/" * bool(outer), ""
+    if images and not (outer or lists):
+        if _are_splits(set(_folders(_below(inside, images))), wanted, named=bool(split)):
+            after = "{split}/"
+        else:
+            lists = next((text for text in _OTHER_LISTS if tree.file(text, "train") and tree.file(text, "val")), None)
+    if masks:
+        mask_patterns = [f"{before}{masks}{after}{{name}}{{suffix}}.*"]
+    elif coco := [name for name in _COCO_FILES if outer + name in files.others]:
+        mask_patterns = [before + coco[0]]
+    else:
+        suffixes = {match[2] for path in _below(inside, images) if (match := BESIDE.fullmatch(path))}
+        mask_patterns = [f"{before}{images}{after}{{name}}{suffix}.*" for suffix in sorted(suffixes)]
+    return Description.parse({"images": f"{before}{images}{after}{{name}}.*", "masks": mask_patterns, "lists": lists})
 
 
-def _only_listed(listing: Listing, ids: Path) -> Listing:
-    wanted = {line.strip() for line in read_text(ids).splitlines()}
-    if absent := wanted - {key for key, _ in listing.images} - {""}:
-        raise GkdError(f"{ids} lists {min(absent)}, which is not among the images.")
-    return Listing(
-        [entry for entry in listing.images if entry[0] in wanted],
-        lambda: [entry for entry in listing.masks() if pairing_key(entry[1].name) in wanted],
-        listing.domain,
+def _are_splits(folders: set[str], wanted: list[str], named: bool) -> bool:
+    """In images/{bus,car,train}, "train" is a vehicle."""
+    splits = folders & _SPLIT_NAMES
+    return any(name.lower() in folders for name in wanted) and (named or len(splits) > 1 or splits == folders)
+
+
+def unexplained(tree: Tree, description: Description) -> list[str]:
+    """The pictures that a proposal takes for neither images nor masks, in any split."""
+    patterns = [Pattern(text) for text in (*description.images, *description.masks)]
+    files = tree.files("")
+    pictures = (path for path in files.pictures if path not in files.predicted)
+    return [path for path in pictures if not any(pattern.matches(path) for pattern in patterns)]
+
+
+def refuse_if_doubtful(tree: Tree, listing: Listing, strays: list[str]) -> None:
+    """A folder of about as many pictures as there are images may hold the real masks, or more images."""
+    if not listing.description.has_splits and len(lists := _below(tree.files("").others, _VOC_LISTS)) > 1:
+        raise GkdError(undescribed(tree, f"has the split lists {some(lists)}, and `lists` must say which is train"))
+    own_folder = listing.images[0].relative_to(tree.root).parts[0] + "/"
+    place = own_folder if listing.description.images[0].startswith("{split}/") else ""
+    held_out = {*SPELLINGS["val"], *SPELLINGS["test"]}
+    rivals = (path for path in _below(strays, place) if "/" in path and not _BY_PRODUCTS.fullmatch(path))
+    folders = Counter(os.path.dirname(path) for path in rivals if not held_out & set(re.split("[/_]", path.lower())))
+    if folders.total() >= len(listing.images) / 2:
+        folder = place + folders.most_common(1)[0][0]
+        raise GkdError(undescribed(tree, f"holds pictures in {folder}/ that may be its masks or its images"))
+
+
+def undescribed(tree: Tree, cause: str) -> str:
+    """A message that shows what the folder holds, as the patterns of a description."""
+    pictures = tree.files("").pictures
+    splits = {word.lower() for path in pictures for word in _SPLIT_WORD.findall(os.path.dirname(path))}
+    found = Counter(_pattern_of(path, len(splits) > 1) for path in pictures)
+    patterns = [pattern for pattern, _ in found.most_common(8)]
+    masks = [text for text in patterns if re.search("mask|label|ann|gt|seg|truth|manual|trimap", text, re.I)]
+    images = [text for text in patterns if text not in masks] or patterns or ["images/{name}.jpg"]
+    masks += [name for name in tree.files("").others if name.endswith(".json") and "class" not in name][:1]
+    masks = [text for text in (*masks, *patterns) if text != images[0]] or ["masks/{name}.png"]
+    lines = [f'images: "{images[0]}"', f'masks: "{masks[0]}"']
+    lines += [f'# also here: "{text}"' for text in patterns if text not in (images[0], masks[0])]
+    lines += ["# classes: {background: [0], road: [1, 2]}  # Mask values or '#RRGGBB'. Default: the class file."]
+    text = "\n".join(f"    {line}" for line in lines)
+    return (
+        f"{tree.root} {cause}. Describe it in {tree.root / DESCRIPTION}, starting from:\n\n{text}\n\n"
+        f"For a public dataset, name its kind instead, as in cityscapes:{tree.root}."
     )
 
 
-def _list_files(place: _Place, domain: str) -> Listing:
-    root, folder, masks, _ = place
-    pictures, beside = split_masks_beside(walk(folder, lambda at, names: [n for n in names if at / n != masks]))
-
-    def list_masks() -> list[tuple[str, Path]]:
-        if masks is None and not beside:
-            raise GkdError(
-                f"{root} needs images/ beside labels/ or masks/, or JPEGImages/ beside SegmentationClass/. "
-                f"For a public dataset, name its kind, as in cityscapes:{root}."
-            )
-        return keyed(masks, walk(masks)) if masks else keyed(folder, beside)
-
-    return Listing(keyed(folder, pictures), list_masks, domain)
+def _pattern_of(path: str, has_splits: bool) -> str:
+    """A path with its split and its name replaced by fields. Folders below the second are part of the name."""
+    *folders, file = path.split("/")
+    start = "".join(f"{folder}/" for folder in folders[:2])
+    ending = re.search(r"([_-][a-z]{2}[a-z\d]*)*\.[^.]+$", file, re.I)
+    return (_SPLIT_WORD.sub("{split}", start) if has_splits else start) + "{name}" + (ending[0] if ending else "")

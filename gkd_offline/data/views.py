@@ -3,7 +3,9 @@
 import functools
 import io
 import math
+import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,30 +17,53 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gkd_offline.data.images import MEAN_COLOUR, Pixels, UnreadableImage, read_image
-from gkd_offline.data.unlabelled import ImageFile
+from gkd_offline.data.spool import Spool
+from gkd_offline.data.unlabelled import Box, ImageFile
 from gkd_offline.digests import digest
 from gkd_offline.settings.cache import ViewSpec
 
 JPEG_QUALITY = 95
 _SPREAD = 57
+_GLOBAL_GENERATORS = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Source:
     image: Image.Image
     digest: str
+    """Of the file's bytes."""
+    window: Box | None = None
 
     def generator(self, seed: int, view: int, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([seed, int(self.digest, 16), view, purpose])
+        return np.random.default_rng([seed, int(self.digest, 16), view, purpose, *(self.window or ())])
 
 
-def read_source(file: ImageFile) -> Source:
-    path = file.path
+def read_source(file: ImageFile, spool: Spool | None = None) -> Source:
+    """An image or one of its windows. Windows that are read out of order need a `spool`."""
     try:
-        data = Path(path).read_bytes()
+        if file.window is None:
+            return _decode(file)
+        status, (left, top, right, bottom) = os.stat(file.path), file.window
+        key = file._replace(window=None), status.st_size, status.st_mtime_ns
+        if spool is None:
+            tile = _last_tile(*key)
+            return Source(tile.image.crop(file.window), tile.digest, file.window)
+        pixels = spool.array(key, lambda: np.asarray(_last_tile(*key).image))
+        own_digest = spool.array([key, "digest"], lambda: np.array(_last_tile(*key).digest)).item()
+        return Source(Image.fromarray(pixels[top:bottom, left:right]), own_digest, file.window)
     except OSError as error:
-        raise UnreadableImage(f"{path} cannot be read: {error.strerror}.") from None
-    return Source(read_image(Path(path), data), digest(data))
+        raise UnreadableImage(f"{file.path} cannot be read: {error.strerror}.") from None
+
+
+def _decode(file: ImageFile) -> Source:
+    data = Path(file.path).read_bytes()
+    return Source(read_image(Path(file.path), data, file.reading), digest(data))
+
+
+@functools.lru_cache(1)
+def _last_tile(file: ImageFile, size: int, modified: int) -> Source:
+    """A build asks for a tile's windows one after another."""
+    return _decode(file)
 
 
 def make_view(source: Source, view: int, spec: ViewSpec) -> bytes:
@@ -104,12 +129,13 @@ def _rand_augment(size: int) -> Any:
 
 @contextmanager
 def _global_seed(seed: int) -> Iterator[None]:
-    """timm draws from Python's and NumPy's global generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    """timm draws from Python's and NumPy's global generators, which loader threads share."""
+    with _GLOBAL_GENERATORS:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

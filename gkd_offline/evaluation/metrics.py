@@ -15,20 +15,21 @@ class Confusion:
     def __init__(self, names: Sequence[str], labelled: Container[int] = range(IGNORE)) -> None:
         """A class outside `labelled`, such as a "void" that is listed but ignored, is not scored."""
         self.names, self.labelled = names, labelled
-        self.counts = np.zeros((IGNORE + 1) * len(names), np.int64)
+        self.counts = np.zeros((IGNORE + 1) ** 2, np.int64)
 
     def add(self, predicted: NDArray[np.uint8], labels: NDArray[np.uint8]) -> None:
+        """IGNORE as a prediction is no class, and so a miss."""
         assert predicted.shape == labels.shape
         found, wanted = predicted.ravel(), labels.ravel()
         for start in range(0, len(found), _PIECE):
-            cells = wanted[start : start + _PIECE].astype(np.intp) * len(self.names) + found[start : start + _PIECE]
+            cells = wanted[start : start + _PIECE].astype(np.intp) * (IGNORE + 1) + found[start : start + _PIECE]
             self.counts += np.bincount(cells, minlength=len(self.counts))
 
     def scores(self) -> dict[str, Any]:
         """Percentages. A class that is neither labelled nor predicted has none, and is not in the mean."""
-        matrix = self.counts.reshape(-1, len(self.names))[: len(self.names)]
+        matrix = self.counts.reshape(IGNORE + 1, -1)[: len(self.names)]
         hits = matrix.diagonal()
-        unions = matrix.sum(0) + matrix.sum(1) - hits
+        unions = matrix.sum(0)[: len(self.names)] + matrix.sum(1) - hits
         iou = [float(100 * hits[i] / union) if union and i in self.labelled else None for i, union in enumerate(unions)]
         scored = [value for value in iou if value is not None]
         return {

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from gkd_offline.data.classes import Classes
-from gkd_offline.data.datasets import DataRef
+from gkd_offline.data.description import Protocol
 from gkd_offline.data.images import MAX_PIXELS, read_image, to_rgb
-from gkd_offline.data.kinds import Protocol
+from gkd_offline.data.references import DataRef
 from gkd_offline.devices.runtime import autocast, default_device, inference_batch
 from gkd_offline.encoders.encoder import resize_map
 from gkd_offline.errors import GkdError
@@ -54,7 +54,7 @@ class Predictor:
 
     def protocol(self, ref: DataRef | None = None) -> Protocol:
         """A public dataset's own protocol, or the size that the model was trained at."""
-        if self.settings.image_size is None and ref is not None and ref.layout:
+        if self.settings.image_size is None and ref and ref.layout and ref.layout.protocol:
             return ref.layout.protocol
         return Protocol(self.settings.image_size or self.card.image_size)
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from gkd_offline.data.checks import read_pair
 from gkd_offline.data.datasets import Dataset
+from gkd_offline.data.description import scaled
 from gkd_offline.data.images import resize_labels
-from gkd_offline.data.kinds import scaled
 from gkd_offline.data.listing import Pair
 from gkd_offline.devices.loading import read_ahead
 from gkd_offline.devices.runtime import pick_precision
@@ -22,7 +22,8 @@ from gkd_offline.progress import progress
 def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, Any]:
     """IoU over all of a dataset's pixels, with the protocol that produced it."""
     protocol, settings = predictor.protocol(data.ref), predictor.settings
-    confusion = Confusion(predictor.classes, set(data.labels.values.values()))
+    confusion = Confusion(data.classes.names, data.labels.labelled)
+    shared = data.class_map.indices(predictor.classes) if data.class_map else None
 
     def read(pair: Pair) -> tuple[Prepared, NDArray[np.uint8]]:
         image, labels = read_pair(pair, data.labels)
@@ -32,7 +33,7 @@ def score(predictor: Predictor, data: Dataset, show: bool = True) -> dict[str, A
 
     with progress(data.name, len(data.pairs), "image", show=show) as bar:
         for predicted, labels in predictor.stream(read_ahead(read, data.pairs, predictor.device)):
-            confusion.add(predicted, labels)
+            confusion.add(predicted if shared is None else shared[predicted], labels)
             bar.update()
     scores = confusion.scores()
     if scores["miou"] is None:

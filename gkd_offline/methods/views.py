@@ -14,6 +14,7 @@ from gkd_offline.cache.reader import Cache, decode_pixels
 from gkd_offline.data.augment import colour_jitter
 from gkd_offline.data.corruption import draw_corruption, stack_corruptions
 from gkd_offline.data.images import Pixels
+from gkd_offline.data.spool import Spool
 from gkd_offline.data.unlabelled import ImageFile
 from gkd_offline.data.views import make_view, random_mask, read_source
 from gkd_offline.encoders.teacher import Teacher
@@ -65,13 +66,14 @@ class LiveViews:
     files: Sequence[ImageFile]
     spec: ViewSpec
     views: int | None
+    spool: Spool | None = None
 
     def __len__(self) -> int:
         return len(self.files) * (self.views or 1)
 
     def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample:
         image, view = divmod(draw.sample, self.views) if self.views else (draw.sample, draw.position // len(self))
-        encoded = make_view(read_source(self.files[image]), view, self.spec)
+        encoded = make_view(read_source(self.files[image], self.spool), view, self.spec)
         return Sample(decode_pixels(encoded, self.spec.pixels))
 
 

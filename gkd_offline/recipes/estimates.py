@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gkd_offline.data.datasets import open_datasets
+from gkd_offline.data.checks import open_for_scoring
 from gkd_offline.data.images import read_size
-from gkd_offline.data.unlabelled import find_images
+from gkd_offline.data.unlabelled import find_pictures
+from gkd_offline.data.windows import as_windows
 from gkd_offline.devices.loading import to_device
 from gkd_offline.devices.runtime import autocast, default_device, inference_batch
 from gkd_offline.encoders.encoder import Encoder
@@ -81,7 +82,8 @@ class _Estimator:
             samples = sum(cache["images"] * (settings.views or cache["views"]) for cache in caches)
             targets = lambda batch: batch["tokens"]  # noqa: E731
         else:
-            spec, images = (ViewSpec(size=settings.size, patch=settings.patch), len(find_images(settings.images)))
+            spec = ViewSpec(size=settings.size, patch=settings.patch)
+            images = len(as_windows(find_pictures(settings.images), settings.size, settings.window))
             teacher = Teacher(self._teacher(settings.teacher), spec, self.device, settings.precision)
             width, samples = teacher.width, images * (settings.views or 1)
             targets = partial(live_targets, teacher, settings.mask_target == "masked")
@@ -132,11 +134,10 @@ class _Estimator:
     def eval(self, settings: Any) -> tuple[float, int]:
         predictor = Predictor(self._segmenter(settings), settings)
         card, windows = predictor.card, 0.0
-        for text in settings.data:
-            for data in open_datasets(text, "val", settings.classes, settings.ignore_label, predictor.class_list):
-                for pair, scale in product(data.pairs[:1], settings.scale):
-                    seen = predictor.protocol(data.ref).seen_size(read_size(pair.image)[0], scale)
-                    windows += _windows(predictor, seen) * (1 + settings.flip) * len(data.pairs)
+        for data in open_for_scoring(settings, predictor.class_list, card.ignore_label):
+            for pair, scale in product(data.pairs[:1], settings.scale):
+                seen = predictor.protocol(data.ref).seen_size(read_size(pair.image)[0], scale)
+                windows += _windows(predictor, seen) * (1 + settings.flip) * len(data.pairs)
         pixels = torch.rand(
             self._sample_size((card.padded // card.patch) ** 2), 3, card.crop, card.crop, device=self.device
         )

@@ -1,6 +1,5 @@
 """A stage's key: a hash of its settings and of the files that it reads. Equal keys mean equal results."""
 
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,7 @@ from typing import Any
 from gkd_offline import own_code
 from gkd_offline.cache.manifest import read_manifest
 from gkd_offline.cache.storage import open_storage
-from gkd_offline.data.classes import find_class_file, read_classes
-from gkd_offline.data.datasets import DataRef, split_name
-from gkd_offline.data.listing import MissingSplit
+from gkd_offline.data.fingerprints import class_map_key, classes_key, data_key
 from gkd_offline.data.unlabelled import find_images
 from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.settings.base import Settings
@@ -19,16 +16,6 @@ from gkd_offline.training.identity import identity
 
 def _images(source: str) -> Any:
     return files_fingerprint(file.path for file in find_images([source]))
-
-
-def _data(text: str) -> Any:
-    ref, listings = DataRef.parse(split_name(text)[1]), []
-    for own, split in ((ref, "train"), (ref.own_val_split() or ref, "val")):
-        with contextlib.suppress(MissingSplit):
-            listings += own.listings(split)
-    class_file = None if ref.layout else find_class_file(ref.root)
-    files = (path for listing in listings or ref.listings("train") for _, path in (*listing.images, *listing.masks()))
-    return text, files_fingerprint(files), class_file and files_fingerprint([class_file])
 
 
 def _weights(name: str) -> Any:
@@ -46,8 +33,9 @@ def _cache(location: str) -> Any:
 _READERS: dict[str, Callable[[str], Any]] = {
     "images": _images,
     "cache": _cache,
-    "classes": lambda path: read_classes(Path(path)),
-    **dict.fromkeys(("data", "val"), _data),
+    "classes": classes_key,
+    "class_map": class_map_key,
+    **dict.fromkeys(("data", "val"), data_key),
     **dict.fromkeys(("teacher", "student", "encoder", "init", "model"), _weights),
 }
 

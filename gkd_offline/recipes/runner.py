@@ -27,6 +27,10 @@ def run_recipe(settings: RunSettings) -> dict[str, Any]:
     recipe = read_recipe(settings.recipe, settings.set)
     steps = expand(recipe, settings.out.absolute() / "stages", Keys())
     pending = _pending(steps)
+    if pending:
+        from gkd_offline.recipes.preflight import check_data_of
+
+        check_data_of([step for step in steps if step.key in pending])
     if settings.dry_run:
         from gkd_offline.recipes.estimates import estimate_all
 

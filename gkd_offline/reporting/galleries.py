@@ -10,8 +10,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from gkd_offline.data.checks import read_pair
+from gkd_offline.data.class_map import read_class_map
 from gkd_offline.data.datasets import open_datasets
-from gkd_offline.data.kinds import Protocol
+from gkd_offline.data.description import Protocol
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.pictures import overlay
 from gkd_offline.evaluation.predictor import load_model
@@ -58,10 +59,12 @@ def prediction_gallery(findings: Findings, count: int) -> dict[str, Any]:
 
 def _add_model(galleries: dict[str, Any], label: str, model: Path, domains: dict[str, Any], count: int) -> None:
     predictor = load_model(model)
-    classes = predictor.class_list
     for name, domain in domains.items():
         class_file = domain["classes"] and Path(domain["classes"])
-        datasets = open_datasets(domain["data"], "val", class_file, domain["ignore_label"], classes)
+        class_map = read_class_map(Path(domain["class_map"]) if domain.get("class_map") else None)
+        options = class_file, domain["ignore_label"], predictor.class_list, predictor.card.ignore_label, class_map
+        datasets = open_datasets(domain["data"], "val", *options)
+        classes = class_map.classes if class_map else predictor.class_list
         data = next((data for data in datasets if name.endswith(data.name.rpartition("/")[2])), datasets[0])
         pairs = data.pairs[:: max(1, len(data.pairs) // count)][:count]
         key = list(zip(classes.names, classes.palette(), strict=True))
@@ -74,4 +77,6 @@ def _add_model(galleries: dict[str, Any], label: str, model: Path, domains: dict
             image.thumbnail(THUMBNAIL)
             if not row:
                 row += [(pair.image.name, _embedded(image)), ("labels", _embedded(overlay(image, labels, classes)))]
-            row.append((label, _embedded(overlay(image, predictor.segment(prepared), classes))))
+            predicted = predictor.segment(prepared)
+            predicted = class_map.indices(predictor.classes)[predicted] if class_map else predicted
+            row.append((label, _embedded(overlay(image, predicted, classes))))

@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from gkd_offline.errors import GkdError, suggestion
 from gkd_offline.files import read_yaml
@@ -70,17 +70,29 @@ class CacheSpec(ViewSpec):
     """Records in a shard. Default: about 128 MB of tokens."""
 
 
-class BuildSettings(Loading, CacheSpec):
+class Windows(Settings):
+    window: int | None = Field(None, ge=0, le=16384)
+    """Cut large images into windows of this side; 0 keeps them whole. Default: --size, for tiles and slides."""
+
+    @field_validator("window")
+    @classmethod
+    def _is_large_enough(cls, side: int | None) -> int | None:
+        if side and side < 16:
+            raise ValueError("a window needs 16 pixels a side or more")
+        return side
+
+
+class BuildSettings(Loading, Windows, CacheSpec):
     teacher: Name
     """A name such as dinov2_vitb14, a timm name, or local weights."""
     images: Names = Field(min_length=1)
-    """A folder of images, or KIND:FOLDER[:SPLIT]. Repeat for several."""
+    """A folder of images, a description, or KIND:FOLDER[:SPLIT]. Repeat for several."""
     out: Location | None = None
     """The cache's folder. Default: cache-TEACHER."""
     spec: Name | None = None
     """A named spec or a YAML file of these settings. Options override it."""
     limit: int | None = Field(None, ge=1)
-    """Use only the first N images."""
+    """Use only N images, from all over the folders. Raise it later to grow the cache."""
     disk_budget: ByteSize | None = None
     """Pick the codec and views that fit this size, such as 500GB."""
     skip_unreadable: bool = False

@@ -9,9 +9,11 @@ class Labels(Settings):
     """How a dataset's masks are read."""
 
     classes: Location | None = None
-    """The class file of your own folder. Default: the model's classes, or a classes.txt beside the data."""
-    ignore_label: int | None = Field(None, ge=0, le=65535)
+    """The class file of a folder that has none. Default: the model's classes."""
+    ignore_label: int | None = Field(None, ge=-(2**31), lt=2**32)
     """The mask value that marks unlabelled pixels in your own folder. Default: 255."""
+    class_map: Location | None = None
+    """A YAML file of shared classes, each with the model's and the datasets' classes that count as it."""
 
 
 class LabelledData(Labels):
@@ -21,4 +23,4 @@ class LabelledData(Labels):
 
 class CheckSettings(Labels):
     data: Name
-    """A folder or KIND:FOLDER[:SPLIT]."""
+    """A folder, a description, or KIND:FOLDER[:SPLIT]."""

@@ -34,9 +34,11 @@ class InferenceSettings(Compute, ModelSettings):
 
 class EvalSettings(LabelledData, InferenceSettings):
     data: Names = Field(min_length=1)
-    """Labelled data, as [NAME=]FOLDER or [NAME=]KIND:FOLDER[:SPLIT]. Repeat for several domains."""
+    """Labelled data, as [NAME=]DATA: a folder, a description, or KIND:FOLDER[:SPLIT]. Repeat for several domains."""
     out: Location | None = None
     """Also write the scores to this JSON file. The model's folder keeps them for `gkd report`."""
+    limit: int | None = Field(None, ge=1)
+    """Score only N images of each domain, from all over it."""
 
 
 class PredictSettings(InferenceSettings):
@@ -44,6 +46,8 @@ class PredictSettings(InferenceSettings):
     """An image, a folder, or KIND:FOLDER[:SPLIT]. Repeat for several."""
     out: Location
     """The folder for the masks."""
+    limit: int | None = Field(None, ge=1)
+    """Use only N images, from all over the folders."""
     overlay: bool = False
     """Also write each mask in colour over its image, as STEM.overlay.jpg."""
     overwrite: bool = False

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gkd_offline.own_code import name_of
 from gkd_offline.settings.base import Code, Loading, Location, Many, Name, Names, Seed, Settings, Trusted, flag
-from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec
+from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec, Windows
 from gkd_offline.settings.data import LabelledData
 
 Inference = Literal["auto", "whole", "windows"]
@@ -48,7 +48,7 @@ class Training(Operation, ScheduleSettings, Trusted):
     """Keep only a ViT's first N blocks, which makes it faster."""
 
 
-class DistillSettings(Training, ViewSpec):
+class DistillSettings(Training, Windows, ViewSpec):
     cache: Names = ()
     """A cache's folder or URL. Repeat to train on several."""
     teacher: Name | None = None
@@ -96,7 +96,7 @@ class DistillSettings(Training, ViewSpec):
             raise ValueError("At least one of --cls-weight, --feat-weight and --mask-weight must be above 0")
         if self.mask_target == "masked" and not self.mask_weight:
             raise ValueError("--mask-target masked needs a --mask-weight above 0")
-        if self.cache and (fixed := self.model_fields_set & {"size", "patch", "augment", "pixels"}):
+        if self.cache and (fixed := self.model_fields_set & {"size", "patch", "augment", "pixels", "window"}):
             raise ValueError(f"{flag(min(fixed))} is for a live teacher: a cache brings its own")
         return self
 

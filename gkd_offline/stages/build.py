@@ -29,4 +29,4 @@ def build_cache(settings: BuildSettings) -> dict[str, Any]:
     if not info["complete"]:
         raise GkdError(f"{folder} has lost some of its files. {repair_advice(storage)}")
     before = request.stored.records if request.stored and request.stored.complete else 0
-    return {**info, "new_records": info["records"] - before}
+    return {**info, "new_records": info["records"] - before, **request.account.summary()}

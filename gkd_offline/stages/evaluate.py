@@ -4,10 +4,9 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from gkd_offline.data.checks import usable
-from gkd_offline.data.datasets import open_datasets
+from gkd_offline.data.checks import open_for_scoring
+from gkd_offline.data.fingerprints import is_source
 from gkd_offline.digests import digest_of
-from gkd_offline.errors import GkdError, repeated
 from gkd_offline.evaluation.metrics import target_mean
 from gkd_offline.evaluation.predictor import open_predictor
 from gkd_offline.evaluation.scoring import score
@@ -23,18 +22,18 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     if settings.out:
         refuse_foreign(settings.out, b'"mean_miou"')
     predictor = open_predictor(settings)
-    ignore_label = predictor.card.ignore_label if settings.ignore_label is None else settings.ignore_label
-    datasets = [
-        usable(data, settings.skip_bad_pairs)
-        for text in settings.data
-        for data in open_datasets(text, "val", settings.classes, ignore_label, predictor.class_list)
-    ]
-    if twice := repeated(data.name for data in datasets):
-        raise GkdError(f"Two domains are called {twice[0]}. Name them: --data NAME=DATA.")
+    datasets = open_for_scoring(settings, predictor.class_list, predictor.card.ignore_label)
     sources = _sources(settings.model)
-    read_with = {"classes": settings.classes and str(settings.classes.absolute()), "ignore_label": ignore_label}
+    files = {key: path and str(path.absolute()) for key, path in settings if key in ("classes", "class_map")}
     domains = {
-        data.name: {**score(predictor, data), "source": data.domain in sources, **read_with} for data in datasets
+        data.name: {
+            **score(predictor, data),
+            "source": is_source(data, sources),
+            "ignore_label": settings.ignore_label if data.ignore_label is None else data.ignore_label,
+            **files,
+            **data.account.summary(),
+        }
+        for data in datasets
     }
     result = {"domains": domains, "mean_miou": target_mean(domains)}
     if settings.out:

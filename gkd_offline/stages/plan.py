@@ -37,4 +37,5 @@ def plan_cache(settings: BuildSettings) -> dict[str, Any]:
         "build_seconds": round(to_build * build, 1),
         # A live teacher sees each image once an epoch. The cache has paid off when that has cost as much.
         "break_even_epochs": round(spec.views * build / live, 1),
+        **request.account.summary(),
     }

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from gkd_offline.data.datasets import DataRef
-from gkd_offline.data.discovery import JOURNAL, read_journal
-from gkd_offline.data.images import read_image, read_size
-from gkd_offline.data.kinds import Protocol
-from gkd_offline.data.unlabelled import find_images
+from gkd_offline.data.description import Protocol
+from gkd_offline.data.discovery import BEYOND_LIMIT, JOURNAL, read_journal, sample
+from gkd_offline.data.images import read_size
+from gkd_offline.data.unlabelled import ImageFile, find_pictures
 from gkd_offline.devices.loading import read_ahead
 from gkd_offline.digests import digest_of
 from gkd_offline.errors import GkdError, some
@@ -30,31 +29,34 @@ from gkd_offline.settings.tools import PredictSettings
 def predict(settings: PredictSettings) -> dict[str, Any]:
     """Write STEM.png of class indices for each image. Repeat it to resume."""
     out, written = settings.out, read_journal(settings.out)
-    refs = {
-        Path(file.path): ref
-        for source, ref in zip(settings.images, map(DataRef.parse, settings.images), strict=True)
-        for file in find_images([source], training=False)
-    }
-    for path in refs:
-        read_size(path)  # Refuse an oversized or empty file before any work.
+    found = find_pictures(settings.images, training=False)
+    every = [(ref, file) for ref, files in found.by_source for file in files]
+    # Names are given before --limit, so that a later run over more images finds these outputs.
+    stems = output_stems([Path(file.path) for _, file in every])
+    chosen = sample(list(zip(every, stems, strict=True)), settings.limit)
+    inputs = {file.path for _, file in every}
+    found.account.pass_over(BEYOND_LIMIT, inputs - {file.path for (_, file), _ in chosen})
+    for (_, file), _ in chosen:
+        read_size(Path(file.path))  # Refuse an oversized or empty file before any work.
     predictor = open_predictor(settings)
     how = [model_fingerprint(settings.model), settings.model_dump(include={"scale", "flip", "stride", "precision"})]
     jobs, outputs = [], []
-    for (path, ref), stem in zip(refs.items(), output_stems(list(refs)), strict=True):
-        protocol, status = predictor.protocol(ref), path.stat()
-        stamp = digest_of([how, protocol, path, status.st_size, status.st_mtime_ns])
+    for (ref, file), stem in chosen:
+        protocol, status = predictor.protocol(ref), os.stat(file.path)
+        stamp = digest_of([how, protocol, file.path, status.st_size, status.st_mtime_ns, *(file.reading.bands or ())])
         names = [f"{stem}.png", *[f"{stem}.overlay.jpg"] * settings.overlay]
         outputs += [(name, stamp) for name in names]
         if not all(written.get(name) == stamp and (out / name).exists() for name in names):
-            jobs.append((path, protocol, names, stamp))
+            jobs.append((file, protocol, names, stamp))
     existing = [(out / name, written.get(name) == stamp) for name, stamp in outputs if (out / name).exists()]
-    inputs = {os.path.realpath(path) for path in refs}
-    if clashes := [path for path, _ in existing if os.path.realpath(path) in inputs]:
+    real_inputs = set(map(os.path.realpath, inputs))
+    if clashes := [path for path, _ in existing if os.path.realpath(path) in real_inputs]:
         raise GkdError(f"An output would replace the input {some(clashes)}. Choose another --out.")
     if not settings.overwrite and (foreign := [path for path, same in existing if not same]):
         raise GkdError(f"{some(foreign)} came from something else. Choose another --out, or add --overwrite.")
     _write(predictor, jobs, out)
-    return {"out": str(out), "images": len(refs), "written": len(jobs), "classes": predictor.classes}
+    counts = {"images": len(chosen), "written": len(jobs)}
+    return {"out": str(out), **counts, "classes": predictor.classes, **found.account.summary()}
 
 
 def output_stems(paths: list[Path]) -> list[str]:
@@ -75,12 +77,12 @@ def output_stems(paths: list[Path]) -> list[str]:
     return unique
 
 
-Job = tuple[Path, Protocol, list[str], str]
+Job = tuple[ImageFile, Protocol, list[str], str]
 
 
 def _write(predictor: Predictor, jobs: list[Job], out: Path) -> None:
     def read(job: Job) -> tuple[Prepared, tuple[Image.Image | None, Job]]:
-        image = read_image(job[0])
+        image = job[0].read()
         return predictor.prepare(image, job[1]), (image if len(job[2]) > 1 else None, job)
 
     def save(labels: NDArray[np.uint8], image: Image.Image | None, job: Job) -> None:

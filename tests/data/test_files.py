@@ -1,8 +1,13 @@
 """Images, masks and class files as users really have them."""
 
+import io
+import subprocess
+import sys
+
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +16,9 @@ from PIL import Image
 import gkd_offline as gkd
 from gkd_offline.data.augment import apply_colour, colour_jitter, random_crop
 from gkd_offline.data.checks import size_problem
-from gkd_offline.data.classes import read_classes
+from gkd_offline.data.class_files import read_class_file
 from gkd_offline.data.datasets import open_datasets
-from gkd_offline.data.images import read_image, read_size
+from gkd_offline.data.images import read_image, read_size, to_rgb
 from gkd_offline.data.listing import Pair
 from gkd_offline.data.unlabelled import find_images
 from tests.helpers import noise, save_image, shared
@@ -28,6 +33,10 @@ from tests.layouts import SIZE, halves, palette_mask
         ("a.png", "RGBA", None),
         ("a.png", "P", None),
         ("a.webp", "RGB", None),
+        ("a.avif", "RGB", None),
+        ("a.tif", "RGBA", None),
+        ("a.tif", "CMYK", None),
+        ("a.tif", "P", None),
         ("a.tif", "RGB", None),
         ("a.bmp", "RGB", None),
         ("a.jpg", "RGB", "PNG"),
@@ -83,7 +92,24 @@ def read_masks(folder, classes, *masks, ignore=None):
             path.write_bytes(mask)
     (folder / "classes.txt").write_text(classes)
     data = open_datasets(str(folder), "train", None, ignore)[0]
-    return data.labels.read(data.pairs[0].mask)[0, [0, -1]].tolist()
+    first, *_ = (data.labels.read(pair.mask) for pair in data.pairs)
+    return first[0, [0, -1]].tolist()
+
+
+def encoded(image, kind):
+    Image.fromarray(image).save(stream := io.BytesIO(), kind)
+    return stream.getvalue()
+
+
+def tiff(values, **options):
+    tifffile.imwrite(stream := io.BytesIO(), values, **options)
+    return stream.getvalue()
+
+
+def indexed(palette, left, right):
+    mask = Image.fromarray(halves(left, right))
+    mask.putpalette(palette)
+    return mask
 
 
 THREE, COLOURED = "a\nb\nc", "0 0 0 a\n255 0 0 b\n9 9 9 c"
@@ -102,7 +128,20 @@ THREE, COLOURED = "a\nb\nc", "0 0 0 a\n255 0 0 b\n9 9 9 c"
         ("a\nb", [halves(0, 255)], None, [0, 1]),
         ("a\nb", [halves((0, 0, 0), (255, 255, 255))], None, [0, 1]),
         ("a\nb", [halves(False, True, bool)], None, [0, 1]),
-        ("a\nb", [halves(0, 255), halves(0, 1)], None, [0, 255]),
+        ("a\nb", [halves(0, 255), halves(255, 1)], None, [0, 255]),
+        ("a\nb", [encoded(halves(0, 255), "JPEG")], None, [0, 1]),
+        ("a\nb", [tiff(halves(0, 255), photometric="miniswhite")], None, [0, 1]),
+        ("a\nb", [tiff(halves(-1, 1, np.int16))], -1, [255, 1]),
+        (THREE, [tiff(halves(1, 2, np.float32))], None, [1, 2]),
+        (THREE, [halves((1, 0, 0, 255), (2, 0, 0, 255))], None, [1, 2]),
+        (COLOURED, [indexed([9, 9, 9, 0, 0, 0, 255, 0, 0], 0, 2)], None, [2, 1]),
+        (THREE, [indexed([2, 2, 2, 0, 0, 0], 0, 1)], None, [2, 0]),
+        ("1 a\n2 b\n7 c", [halves(7, 1)], None, [2, 0]),
+        ("id,name\n-1,void\n0,a\n1,b\n2,c", [tiff(halves(-1, 0, np.int8))], None, [255, 0]),
+        ("0 a\n128 b\n255 c", [halves(128, 255)], None, [1, 2]),
+        ("0 0 0 a\n100 100 100 b\n255 255 255 c", [halves(100, 255)], None, [1, 2]),
+        ("0 0 0 a\n100 100 100 b\n255 255 255 c", [halves(1, 255)], None, [1, 255]),
+        ("0 0 0 a\n1 2 3 b\n4 5 6 b", [halves((1, 2, 3), (4, 5, 6))], None, [1, 1]),
         ("a\nb", [halves(0, 255)], 255, [0, 255]),
     ],
     ids=lambda value: "",
@@ -112,17 +151,86 @@ def test_masks(tmp_path, classes, masks, ignore, wanted):
 
 
 @pytest.mark.parametrize(
-    ("classes", "mask", "message"),
+    ("classes", "masks", "message"),
     [
-        (THREE, halves(0, 26), "value 26"),
-        (COLOURED, halves((0, 0, 0), (1, 2, 3)), r"colour \(1, 2, 3\)"),
-        (THREE, halves((0, 0, 0), (1, 2, 3)), "colour mask"),
+        (THREE, [halves(0, 26)], "value 26"),
+        (COLOURED, [halves((0, 0, 0), (1, 2, 3))], r"colour \(1, 2, 3\)"),
+        (COLOURED, [indexed([9, 9, 9, 1, 2, 3], 0, 1)], r"colour \(1, 2, 3\)"),
+        (THREE, [halves((0, 0, 0), (1, 2, 3))], "colour mask"),
+        (THREE, [halves((0, 0, 0), (255, 0, 0))], "colour mask"),
+        (THREE, [indexed([0, 0, 0, 9, 0, 0], 0, 1), indexed([9, 0, 0, 0, 0, 0], 0, 1)], "gives it"),
+        (THREE, [encoded(halves(0, 2), "JPEG")], "JPEG"),
+        (THREE, [tiff(halves(0, 0.5, np.float32))], "whole numbers"),
+        ("a\nb", [halves((0, 0, 0, 0), (0, 0, 0, 255))], "alpha"),
+        ("a\nb", [halves(0, 255), halves(0, 1)], "holds 255"),
     ],
-    ids=["value", "colour", "no colours"],
+    ids=lambda value: "",
 )
-def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
+def test_doubtful_masks_are_named(tmp_path, classes, masks, message):
     with pytest.raises(gkd.GkdError, match=rf"0\.png.*{message}"):
-        read_masks(tmp_path, classes, mask)
+        read_masks(tmp_path, classes, *masks)
+
+
+RAMP = np.linspace(0, 1, 64 * 64).reshape(64, 64)
+
+
+def spoilt(values, fill, rows):
+    values[:rows, :32] = fill
+    return values
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (RAMP * 4095).astype(np.uint16),
+        (RAMP * 900 + 29000).astype(np.uint16),
+        (RAMP * 3000 - 1000).astype(np.int16),
+        (RAMP * 1e6).astype(np.int32),
+        (RAMP * 0.2).astype(np.float32),
+        RAMP * 10000,
+        spoilt((RAMP * 4095).astype(np.uint16), 65535, 1),
+        spoilt(RAMP.astype(np.float32), np.nan, 9),
+        spoilt((RAMP * 3000).astype(np.int16), -9999, 9),
+    ],
+    ids=["12 bits", "thermal", "signed", "32 bits", "dim floats", "reflectance", "hot pixels", "NaN", "no data"],
+)
+def test_deep_images_keep_their_contrast_and_scale_alike_from_memory(tmp_path, values):
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    pixels = np.asarray(read_image(tmp_path / "a.tif"))
+    assert len(np.unique(pixels)) > 150
+    assert np.corrcoef(pixels[9:, :, 0].ravel(), RAMP[9:].ravel())[0, 1] > 0.999
+    assert np.abs(np.asarray(to_rgb(Image.fromarray(values))) - pixels.astype(int)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("arrange", "options"),
+    [
+        (lambda rgb: np.moveaxis(rgb, 2, 0), {"imagej": True, "metadata": {"axes": "CYX"}}),
+        (lambda rgb: np.moveaxis(rgb, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}),
+        (lambda rgb: np.dstack([rgb, rgb]), {"photometric": "minisblack", "planarconfig": "contig"}),
+        (lambda rgb: rgb.astype(np.uint16) * 257, {"photometric": "rgb", "byteorder": ">", "compression": "lzw"}),
+        (lambda rgb: np.rot90(rgb).astype(np.uint16) * 257, {"extratags": [(274, "H", 1, 6, True)]}),
+    ],
+    ids=["pages", "planes", "six bands", "big-endian", "turned"],
+)
+def test_a_tiffs_first_three_channels_are_the_picture(tmp_path, arrange, options):
+    tifffile.imwrite(tmp_path / "a.tif", arrange(noise()), **options)
+    assert np.array_equal(read_image(tmp_path / "a.tif"), noise())
+
+
+def test_a_stack_of_pages_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((5, 8, 8), np.uint8))
+    with pytest.raises(gkd.GkdError, match="5 pages"):
+        read_image(tmp_path / "a.tif")
+    for _ in range(2):
+        tifffile.imwrite(tmp_path / "b.tif", np.zeros((8, 8), np.uint8), append=True)
+    with pytest.raises(gkd.GkdError, match="2 pages"):
+        read_image(tmp_path / "b.tif")
+
+
+def test_reading_images_changes_no_warning_filter():
+    code = "import warnings, gkd_offline.data.images; assert 'Bomb' not in str(warnings.filters)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +246,10 @@ def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
         ("class,name\n1,traffic light\n0,café", False),
         ("1: traffic light\n0: café", False),
         ("name,id\ncafé,0\ntraffic light,1", False),
+        ('["café", "traffic light"]', False),
+        ('{"traffic light": 1, "café": 0}', False),
+        ('{"categories": [{"id": 1, "name": "traffic light"}, {"id": 0, "name": "café"}]}', False),
+        ('{"classes": [{"title": "café", "color": "#010203"}, {"title": "traffic light", "color": "#FF0010"}]}', True),
         ("1 2 3\t\tcafé\n255 0 16 traffic light", True),
         ('name,r,g,b\n"café",1,2,3\ntraffic light, 255, 0, 16', True),
         ("B;G;R;Class name;Remarks\n3;2;1;café;warm\n16;0;255;traffic light;", True),
@@ -148,22 +260,20 @@ def test_unknown_values_name_the_file(tmp_path, classes, mask, message):
 )
 def test_class_files(tmp_path, text, coloured):
     (tmp_path / "classes.txt").write_bytes(text.encode())
-    classes = read_classes(tmp_path / "classes.txt")
-    assert (classes.names, classes.colours) == (
-        ("café", "traffic light"),
-        ((1, 2, 3), (255, 0, 16)) if coloured else None,
-    )
+    wanted = {"café": (0, (1, 2, 3))[: 1 + coloured], "traffic light": (1, (255, 0, 16))[: 1 + coloured]}
+    assert list(read_class_file(tmp_path / "classes.txt").classes.items()) == list(wanted.items())
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"a\na", "twice"),
-        (b"Mine\n0 a\n1 b", "has no index"),
-        (b"value,class\n1,a\n2,b", "numbered 0 to 1"),
+        (b"Mine\n0 a\n1 b", "has no number"),
+        (b"id,trainId,name\n7,0,a\n8,1,b", "Keep only"),
         (b"a,1.0,2.0,3.0\nb,0.0,0.0,0.0", "whole numbers"),
         (b"a", "lists 1 classes"),
-        (b"1 a\n2 b", "numbered 0 to 1"),
+        (b"1 a\n1 b", "twice"),
+        (b"label\na\nb", "heading or a class"),
         (b"1 2 3 a\nb", "'b' has no colour"),
         (b"1 2 300 a\n0 0 0 b", "not a colour"),
         (b"caf\xe9\nb", "UTF-8"),
@@ -172,7 +282,15 @@ def test_class_files(tmp_path, text, coloured):
 def test_ambiguous_class_files_are_errors(tmp_path, data, message):
     (tmp_path / "classes.txt").write_bytes(data)
     with pytest.raises(gkd.GkdError, match=message):
-        read_classes(tmp_path / "classes.txt")
+        read_class_file(tmp_path / "classes.txt")
+
+
+def test_a_tables_only_heading_is_no_class(tmp_path):
+    (file := tmp_path / "classes.csv").write_text("label\na\nb")
+    assert list(read_class_file(file).classes) == ["a", "b"]
+    file.write_text("My classes\nlabel\na\nb")
+    with pytest.raises(gkd.GkdError, match="may be a heading"):
+        read_class_file(file)
 
 
 @given(st.integers(0, 999), st.sampled_from([None, 20, 90]))

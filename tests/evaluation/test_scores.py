@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
-from gkd_offline.data.tables import CITYSCAPES_IDS, STREET
+from gkd_offline.data.kinds import kinds
+from gkd_offline.data.meanings import make_labels
 from gkd_offline.evaluation.metrics import Confusion
 from gkd_offline.evaluation.windows import Mosaic, window_starts
 from tests.helpers import save_image
@@ -52,14 +53,15 @@ def test_iou_equals_torchmetrics_and_cityscapesscripts(tmp_path):
     from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as official
     from cityscapesscripts.helpers.labels import id2label, trainId2label
 
-    assert all(CITYSCAPES_IDS.values[number] == id2label[number].trainId for number in range(34))
+    street, label_map = make_labels(kinds()["cityscapes"][0], {}, lenient=False)
+    assert all(label_map.values[number] == id2label[number].trainId for number in range(34))
     assert [(trainId2label[i].name, trainId2label[i].color) for i in range(19)] == list(
-        zip(STREET.names, STREET.colours, strict=True)
+        zip(street.names, street.colours, strict=True)
     )
-    rng, confusion, pairs, files = np.random.default_rng(0), Confusion(STREET.names), [], []
+    rng, confusion, pairs, files = np.random.default_rng(0), Confusion(street.names), [], []
     for number in range(3):
         truth = save_image(tmp_path / f"{number}_labelIds.png", rng.integers(0, 31, (40, 50), dtype=np.uint8))
-        labels = CITYSCAPES_IDS.read(truth)
+        labels = label_map.read(truth)
         predicted = np.where(
             (rng.random(labels.shape) < 0.6) & (labels != 255), labels, rng.integers(0, 17, labels.shape)
         ).astype(np.uint8)

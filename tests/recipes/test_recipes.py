@@ -66,7 +66,7 @@ def test_a_grid_shares_its_cache_and_reruns_only_what_changed(tmp_path, grid):
 def test_a_build_keeps_its_shards_when_an_image_is_mended(tmp_path, grid):
     options = {"out": tmp_path / "out", "set": ["cache.shard_records=2", "encoder.seed=0"]}
     whole = (image := tmp_path / "data/images/00011.jpg").read_bytes()
-    image.write_bytes(b"")
+    image.write_bytes(whole[:700])
     with pytest.raises(gkd.GkdError, match="will resume"):
         gkd.run_recipe(grid, **options)
     before = snapshot(next(tmp_path.glob("out/stages/build-*/shards")))
@@ -211,10 +211,10 @@ def test_the_demo_says_that_it_is_synthetic(tmp_path, teacher, student):
 
 
 def test_a_report_of_plain_runs_is_self_contained_and_groups_seeds(tmp_path, segment, dusk):
-    (classes := tmp_path / "names.txt").write_text("<script>alert(1)</script>\nb\nc\nd\ne\nf")
-    runs = [segment(tmp_path / f"run{seed}", seed=seed, classes=classes) for seed in (0, 1)]
+    (class_map := tmp_path / "map.yaml").write_text("<script>alert(1)</script>: [sky]\ngreen: [grass, tree]")
+    runs = [segment(tmp_path / f"run{seed}", seed=seed, class_map=class_map) for seed in (0, 1)]
     for run in runs:
-        gkd.evaluate(model=run, data=dusk, classes=classes)
+        gkd.evaluate(model=run, data=dusk, class_map=class_map)
     cli_json("gkd", "report", *runs, "--pictures", 2, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<script" not in page

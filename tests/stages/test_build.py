@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,7 +67,9 @@ def test_growth_keeps_old_shards_and_equals_a_fresh_build(tmp_path, build):
     now = gkd.open_cache(build(grown, views=3))
     assert now.fingerprints() == {**past, now.fingerprint(): 12}
     assert old.items() <= snapshot(grown).items()
-    same_records(grown, build(tmp_path / "fresh", views=3), 1e-4)
+    in_order = [source.path for source in now.sources()]
+    assert [Path(path).stem[-2:] for path in in_order[:7]] == ["00", "02", "04", "05", "07", "09", "10"]
+    same_records(grown, build(tmp_path / "fresh", images=in_order, views=3), 1e-4)
     assert gkd.verify_cache(grown, live=5)["ok"]
 
 

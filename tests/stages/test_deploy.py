@@ -89,7 +89,8 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, model):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_6000_pixel_tile_with_19_classes_fits_in_4_gb(tmp_path, segment, scenes):
     (tmp_path / "classes.txt").write_text("\n".join(f"class{number}" for number in range(19)))
-    run = segment(tmp_path / "run", classes=tmp_path / "classes.txt", crop=512, patch=32, steps=1, val_fraction=0)
+    data = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("classes.txt"))
+    run = segment(tmp_path / "run", data=data, crop=512, patch=32, steps=1, val_fraction=0)
     Image.open(scenes / "images/00000.jpg").resize((6000, 6000), Image.Resampling.NEAREST).save(tmp_path / "tile.tif")
     code = f"""
 import re, gkd_offline as gkd

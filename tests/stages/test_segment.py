@@ -107,9 +107,13 @@ def test_upsampled_masks_change_only_the_scores(tmp_path, segment):
 
 @pytest.mark.parametrize("head", ["linear", "mask2former-lite"])
 def test_crops_with_nothing_but_ignored_pixels_give_a_finite_loss(tmp_path, segment, head):
-    save_image(tmp_path / "data/images/a.png", noise())
-    save_image(tmp_path / "data/labels/a.png", np.full((24, 32), 255, np.uint8))
+    save_image(tmp_path / "data/images/a.png", noise(size=(24, 900)))
+    save_image(tmp_path / "data/labels/a.png", mask := np.full((24, 900), 255, np.uint8))
     (tmp_path / "data/classes.txt").write_text("a\nb\nc\n")
+    with pytest.raises(gkd.GkdError, match="no labelled pixel"):
+        segment(tmp_path / "run", data=tmp_path / "data", head=head)
+    mask[0, 0] = 1
+    save_image(tmp_path / "data/labels/a.png", mask)
     run = segment(tmp_path / "run", data=tmp_path / "data", head=head)
     assert [math.isfinite(line["loss"]) for line in metrics(run)] == [True] * 3
 
@@ -151,7 +155,7 @@ def test_repeating_does_nothing_and_other_data_is_a_conflict(tmp_path, segment, 
 
 
 def test_what_255_means_in_training_holds_for_every_split(tmp_path, segment):
-    for name, mask in {"train/a": halves(0, 1), "train/b": halves(0, 255), "val/a": halves(0, 255)}.items():
+    for name, mask in {"train/a": halves(0, 1), "train/b": halves(1, 255), "val/a": halves(0, 255)}.items():
         save_image(tmp_path / f"data/images/{name}.png", noise(size=SIZE))
         save_image(tmp_path / f"data/labels/{name}.png", mask)
     (tmp_path / "data/classes.txt").write_text("ground\nthing")

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gkd_offline.data.unlabelled import find_images
+from gkd_offline.data.spool import Spool
+from gkd_offline.data.unlabelled import find_pictures
+from gkd_offline.data.windows import as_windows
 from gkd_offline.devices.loading import Batch
 from gkd_offline.digests import files_fingerprint
 from gkd_offline.encoders.teacher import Teacher
@@ -55,12 +57,12 @@ def _view_spec(settings: DistillSettings) -> ViewSpec:
 
 
 def _from_teacher(settings: DistillSettings, attempt: Record | None, device: torch.device) -> Lessons:
-    spec, files = _view_spec(settings), find_images(settings.images)
+    spec, files = _view_spec(settings), as_windows(find_pictures(settings.images), settings.size, settings.window)
     known = attempt and attempt["inputs"].get("teacher")
     teacher = Teacher(settings.teacher or "", spec, device, settings.precision, known or None)
-    names = [file.name for file in files]
+    names = [f"{file.name} {file.window}" if file.window else file.name for file in files]
     if len(set(names)) < len(names):  # Several folders hold the same names.
-        names = [f"{file.name} {file.path}" for file in files]
+        names = [f"{name} {file.path}" for name, file in zip(names, files, strict=True)]
     named = dict(zip(names, files, strict=True))
     stamps = {name: files_fingerprint([file.path]) for name, file in named.items()}
     roster = Roster(("images",), [stamps] * 2, [[names[i] for i in part] for part in _split(settings, len(files))])
@@ -69,7 +71,8 @@ def _from_teacher(settings: DistillSettings, attempt: Record | None, device: tor
     train, held_out = ([named[name] for name in part] for part in roster.parts)
     targets = partial(live_targets, teacher, settings.mask_target == "masked")
     inputs = {"teacher": teacher.fingerprint, "images": files_fingerprint(file.path for file in files)}
-    views = LiveViews(train, spec, settings.views), LiveViews(held_out, spec, 1)
+    spool = Spool() if any(file.window for file in files) else None
+    views = LiveViews(train, spec, settings.views, spool), LiveViews(held_out, spec, 1, spool)
     return Lessons(spec, teacher.width, len(train), *views, targets, inputs, roster)
 
 

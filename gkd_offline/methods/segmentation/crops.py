@@ -7,11 +7,9 @@ import numpy as np
 import torch
 
 from gkd_offline.data.augment import colour_jitter, random_crop
-from gkd_offline.data.checks import read_pair
 from gkd_offline.data.classes import IGNORE
 from gkd_offline.data.corruption import draw_corruption, stack_corruptions
-from gkd_offline.data.labels import LabelMap
-from gkd_offline.data.listing import Pair
+from gkd_offline.data.tiles import Sample
 from gkd_offline.devices.loading import Batch
 from gkd_offline.heads.head import Labels
 from gkd_offline.training.sampler import Draw
@@ -19,7 +17,7 @@ from gkd_offline.training.sampler import Draw
 
 @dataclass(frozen=True)
 class CropMaker:
-    samples: Sequence[tuple[Pair, LabelMap]]
+    samples: Sequence[Sample]
     crop: int
     short_side: int | None
     seed: int
@@ -30,7 +28,7 @@ class CropMaker:
     def __call__(self, draws: list[Draw]) -> Batch:
         pixels, labels, colours, seeds, corruptions = [], [], [], [], []
         for draw in draws:
-            rng, (image, mask) = draw.generator(self.seed), read_pair(*self.samples[draw.sample])
+            rng, (image, mask) = draw.generator(self.seed), self.samples[draw.sample].read()
             short_side = round(self.zoom * (self.short_side or min(image.size)))
             crop, target = random_crop(image, mask, round(self.zoom * self.crop), short_side, rng)
             pixels.append(crop)

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gkd_offline.data.checks import usable, with_pairs
+from gkd_offline.data.checks import is_labelled, usable
+from gkd_offline.data.class_map import read_class_map
 from gkd_offline.data.classes import IGNORE
-from gkd_offline.data.datasets import Dataset, datasets_fingerprint, open_datasets
+from gkd_offline.data.datasets import Dataset, open_datasets, with_pairs
+from gkd_offline.data.discovery import Account
+from gkd_offline.data.fingerprints import datasets_fingerprint
 from gkd_offline.data.listing import MissingSplit, Pair
 from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.errors import GkdError
@@ -29,6 +32,12 @@ class Selection:
     val: list[Dataset]
     inputs: dict[str, str]
     roster: Roster
+
+    @property
+    def account(self) -> Account:
+        """Images that are held out of a dataset share its account."""
+        accounts = {id(data.account): data.account for data in (*self.train, *self.val)}
+        return sum(accounts.values(), Account())
 
 
 class Choice(NamedTuple):
@@ -68,13 +77,14 @@ def _kept_its_val(settings: SegmentSettings, attempt: Record, inputs: dict[str, 
 def _choose(settings: SegmentSettings) -> tuple[list[Choice], list[Choice]]:
     train: list[Choice] = []
     val: list[Choice] = []
+    class_map = read_class_map(settings.class_map)
 
     def opened(text: str, split: str) -> list[Choice]:
+        # The first source's classes hold for all, unless each is mapped from its own.
         first = train[0].pool if train else None
-        known, ignored = (first.classes, first.ignore_label) if first else (None, settings.ignore_label)
-        found = (
-            usable(d, settings.skip_bad_pairs) for d in open_datasets(text, split, settings.classes, ignored, known)
-        )
+        known = first.classes if first and not class_map else None
+        options = settings.classes, settings.ignore_label, known, first.ignore_label if first else None, class_map
+        found = (usable(data, settings.skip_bad_pairs) for data in open_datasets(text, split, *options))
         return [Choice(data, data.pairs) for data in found]
 
     for text in settings.data:
@@ -93,7 +103,7 @@ def _choose(settings: SegmentSettings) -> tuple[list[Choice], list[Choice]]:
             val += [held for _, held in split]
     for text in settings.val:
         val += opened(text, "val")
-    if all(pool.ref.layout for pool, _ in train + val) and settings.chosen & {"classes", "ignore_label"}:
+    if all(pool.ref.is_public for pool, _ in train + val) and settings.chosen & {"classes", "ignore_label"}:
         raise GkdError("--classes and --ignore-label are for your own folders. A public dataset brings its own.")
     shares = []
     for pool, pairs in train:  # Smaller shares lie within larger ones.
@@ -101,6 +111,8 @@ def _choose(settings: SegmentSettings) -> tuple[list[Choice], list[Choice]]:
         shares.append(
             Choice(pool, [pairs[i] for i in sorted(order[: math.ceil(len(pairs) * settings.label_fraction)])])
         )
+    if unlabelled := [share.pool.name for share in shares if not is_labelled(with_pairs(*share))]:
+        raise GkdError(f"{unlabelled[0]} has no labelled pixel to train on. Check its classes and --ignore-label.")
     return shares, list(filter(_is_labelled, val))
 
 
@@ -118,7 +130,7 @@ def _hold_out(source: Choice, settings: SegmentSettings) -> tuple[Choice, Choice
 
 
 def _is_labelled(choice: Choice) -> bool:
-    labelled = any((choice.pool.labels.read(pair.mask) != IGNORE).any() for pair in choice.pairs)
+    labelled = is_labelled(with_pairs(*choice))
     if choice.pairs and not labelled:
         log.warning("The validation images of %s have no labelled pixel, so they choose nothing.", choice.pool.name)
     return labelled
@@ -129,11 +141,12 @@ def _fingerprint(choices: list[Choice]) -> str:
 
 
 def _name(data: Dataset, pair: Pair) -> str:
-    return os.path.relpath(pair.image, data.ref.root)
+    return os.path.relpath(pair.image, data.ref.tree.root)
 
 
 def _stamps(data: Dataset) -> Stamps:
     """A stamp changes with a pair's files, and with what its mask's values mean."""
-    meaning = {value: data.classes.names[label] for value, label in data.labels.values.items() if label != IGNORE}
-    labels = digest_of(sorted(meaning.items()))
-    return {_name(data, pair): f"{files_fingerprint(pair)}{labels}" for pair in data.pairs}
+    tables = data.labels.values, data.labels.colours
+    meanings = ((mark, data.classes.names[i]) for table in tables for mark, i in sorted(table.items()) if i != IGNORE)
+    labels = digest_of(meanings)
+    return {_name(data, pair): f"{files_fingerprint(pair.files)}{labels}" for pair in data.pairs}

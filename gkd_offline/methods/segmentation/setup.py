@@ -12,6 +12,8 @@ import torch
 from gkd_offline import own_code
 from gkd_offline.cache.storage import without_secrets
 from gkd_offline.data.datasets import Dataset
+from gkd_offline.data.fingerprints import source_mark
+from gkd_offline.data.tiles import training_samples
 from gkd_offline.devices.runtime import seeded
 from gkd_offline.digests import digest_of
 from gkd_offline.encoders.encoder import REVISION, Encoder
@@ -70,7 +72,8 @@ def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation,
     }
     facts = {
         "started_from": origin(settings.encoder),
-        "sources": [source.domain for source in data.train],
+        "sources": [source_mark(source) for source in data.train],
+        "read": data.account.summary(),
         "encoder_revision": encoder.revision,
     }
     if not (attempt and attempt["result"]):
@@ -140,7 +143,7 @@ def make_method(settings: SegmentSettings, encoder: Encoder, train: list[Dataset
         segmenter.card = card.model_copy(update={"whole_images": segmenter.head.light})
     if frozen is not None:
         encoder.freeze()
-    samples = [(pair, data.labels) for data in train for pair in data.pairs]
+    samples = training_samples(train, card.crop, card.image_size)
     crops = CropMaker(samples, card.padded, card.image_size, settings.seed, settings.corrupt or 0)
     probes = frozen is None and segmenter.head.light and settings.init == "pretrained"
     return Segmentation(segmenter, crops, val, Start(frozen, probes, settings.continues), settings)
