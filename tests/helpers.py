@@ -3,10 +3,14 @@
 import json
 import multiprocessing
 import os
+import re
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import gkd_offline as gkd
+from gkd_offline.training.schedule import Schedule
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = {"gkd": main.main, "gkd-cache": cache.main, "gkd-distill": distill.main, "gkd-segment": segment.main}
@@ -140,3 +145,27 @@ def relative_error(found, wanted):
 def shape(width, patch=8):
     """What a head needs to know of an encoder."""
     return SimpleNamespace(width=width, map_widths=[width] * 4, patch=patch)
+
+
+@contextmanager
+def stopping_at(step):
+    """Expect a run to be interrupted after that step, as by Ctrl-C."""
+    rate = Schedule.rate
+
+    def signalling(schedule, number):
+        if number == step - 1 and not sent:
+            sent.append(signal.raise_signal(signal.SIGINT))
+        return rate(schedule, number)
+
+    sent = []
+    with mock.patch.object(Schedule, "rate", signalling), pytest.raises(gkd.Interrupted):
+        yield
+
+
+def examples(page):
+    """The (language, code) of each block on a page of the manual."""
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)
+
+
+def record(run):
+    return json.loads((Path(run) / "run.json").read_text())

@@ -3,18 +3,19 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import gkd_offline as gkd
 from gkd_offline.encoders import weights
 from gkd_offline.settings.base import Settings
-from tests.helpers import ROOT, cli
+from tests.helpers import ROOT, cli, examples
 from tests.test_cli import COMMANDS
 
-PAGES = ["quick-start", "own-data", "cache", "format", "recipes", "paper", "commands"]
+PAGES = ["quick-start", "own-data", "cache", "format", "recipes", "paper", "commands", "extending"]
 TOY = {
     "BuildSettings": {"size": 32, "patch": 8, "workers": 0},
     "DistillSettings": {"steps": 1, "epochs": None, "batch_size": 2},
-    "SegmentSettings": {"steps": 1, "crop": 32, "head": "mask2former-lite"},
+    "SegmentSettings": {"steps": 1, "crop": 32},
 }
 
 
@@ -23,19 +24,20 @@ def test_examples_run(tmp_path, monkeypatch, teacher, student, scenes, dusk, lay
     for name, source in {"photos": layouts / "imagenet", "train": scenes, "test": dusk, "data": layouts}.items():
         (tmp_path / name).symlink_to(source)
     shutil.copy(dusk / "images/00000.jpg", "street.jpg")
-    parse, create = Settings.parse.__func__, weights._create
+    parse = Settings.parse.__func__
 
     def tiny(name, pretrained):
-        local = teacher if "dinov2" in name else student
-        return create(name if name.startswith("local-dir:") else f"local-dir:{local}", pretrained)
+        return weights._from_folder(Path(teacher if "dinov2" in name else student), pretrained)
 
-    monkeypatch.setattr(weights, "_create", tiny)
+    monkeypatch.setattr(weights, "_from_registry", tiny)
     monkeypatch.setattr(Settings, "parse", classmethod(lambda cls, v: parse(cls, {**v, **TOY.get(cls.__name__, {})})))
     ran = 0
     for page in PAGES:
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S):
+        for language, code in examples(page):
             if language == "yaml":
                 (tmp_path / "trial.yaml").write_text(code)
+            elif code.startswith("# my_"):
+                (tmp_path / code.split()[1]).write_text(code)
             elif language == "python":
                 exec(code, {})
             for line in code.splitlines() if language == "sh" else ():

@@ -11,8 +11,7 @@ from timm.models import VisionTransformer
 from torch import Tensor
 
 from gkd_offline.encoders import dino
-from gkd_offline.encoders.hub import download
-from gkd_offline.encoders.hub import timm_model as _create
+from gkd_offline.encoders.hub import download, timm_model
 from gkd_offline.encoders.names import ALIASES, ALL_ALIASES, NO_TOKEN, canonical_name, hub_name, is_local, timm_name
 from gkd_offline.encoders.states import Loaded, State, filled, fitting, read_config, read_state, within
 from gkd_offline.encoders.transformers_format import backbone_of, load_transformers
@@ -52,9 +51,9 @@ def create_model(name: str, pretrained: bool = True) -> tuple[Any, Tensor | None
 def _from_registry(name: str, pretrained: bool) -> Loaded:
     plain, _, tag = name.partition(".")
     if tag != NO_TOKEN:
-        return Loaded(_create(name, pretrained))
-    distilled = _create(plain.replace("_patch", "_distilled_patch"), pretrained)
-    model = _create(plain, False, pretrained_cfg_overlay={"tag": tag})
+        return Loaded(timm_model(name, pretrained))
+    distilled = timm_model(plain.replace("_patch", "_distilled_patch"), pretrained)
+    model = timm_model(plain, False, pretrained_cfg_overlay={"tag": tag})
     return filled(model, _without_distillation_token(distilled.state_dict()), pretrained)
 
 
@@ -74,7 +73,7 @@ def _is_transformers(config: dict[str, Any]) -> bool:
 def _from_hub(name: str, pretrained: bool) -> Loaded:
     if _is_transformers(read_config(download(name, "config.json"))):
         return load_transformers(name, partial(download, name), pretrained)
-    return Loaded(_create(f"hf-hub:{name}", pretrained))
+    return Loaded(timm_model(f"hf-hub:{name}", pretrained))
 
 
 def _file_in(folder: Path, name: str) -> Path | None:
@@ -89,7 +88,7 @@ def _from_folder(path: Path, pretrained: bool) -> Loaded:
         return load_transformers(path, partial(_file_in, file.parent), pretrained)
     if "format_version" in config:
         read_versioned(file, FORMAT_VERSION)
-    return Loaded(_create(f"local-dir:{file.parent}", pretrained))
+    return Loaded(timm_model(f"local-dir:{file.parent}", pretrained))
 
 
 def _from_file(path: Path, architecture: str | None, pretrained: bool) -> Loaded:
@@ -110,7 +109,7 @@ def _from_file(path: Path, architecture: str | None, pretrained: bool) -> Loaded
         if architecture:
             return filled(_sized_for(state, architecture), state, pretrained)
         if "architecture" in config:
-            return filled(_create(f"local-dir:{path.parent}", False), state, pretrained)
+            return filled(timm_model(f"local-dir:{path.parent}", False), state, pretrained)
         if dino.has_dinov2s_shape(state):
             return dino.load_dinov2(state, None, pretrained)
     raise GkdError(f"{path} does not say which architecture it is. Write NAME={path}, with a timm name.")
@@ -118,9 +117,9 @@ def _from_file(path: Path, architecture: str | None, pretrained: bool) -> Loaded
 
 def _sized_for(state: State, architecture: str) -> Any:
     """An empty model of that name. A plain ViT takes the patch and the image size that its weights have."""
-    model = _create(architecture, False)
+    model = timm_model(architecture, False)
     own, keys = model.state_dict(), {"pos_embed", "patch_embed.proj.weight"}
     plain_vit = isinstance(model, VisionTransformer) and keys <= own.keys() & state.keys()
     if plain_vit and any(state[key].shape != own[key].shape for key in keys):
-        return _create(architecture, False, **dino.input_shape(state))
+        return timm_model(architecture, False, **dino.input_shape(state))
     return model

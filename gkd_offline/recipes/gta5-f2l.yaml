@@ -2,7 +2,7 @@ description: The paper's F2L. DeiT-S learns from DINOv2-B on ImageNet and then o
 extends: gta5-f2f
 vars:
   imagenet: data/imagenet/train
-  student: deit_small_patch16_224
+  student: deit_small_distilled_patch16_224_no_token
 stages:
   proxy_cache:
     run: build

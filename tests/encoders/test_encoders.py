@@ -10,9 +10,10 @@ import gkd_offline as gkd
 from gkd_offline.devices import attention
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.teacher import Teacher
+from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.encoders.weights import ALIASES
 from gkd_offline.settings.cache import ViewSpec
-from tests.helpers import real_weights, relative_error, save_model, shared
+from tests.helpers import real_weights, relative_error, same_records, save_model, shared
 
 CPU = torch.device("cpu")
 
@@ -176,3 +177,41 @@ def test_plain_attention_equals_torchs(monkeypatch):
     torch.testing.assert_close(
         *(torch.autograd.grad(output.square().sum(), inputs) for output in outputs), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "family", ["deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224", "vit_small_patch16_dinov3"]
+)
+def test_a_cut_vit_on_an_oblong_grid_is_timms(tmp_path, family):
+    """timm is told the size, and given our positions, as it resizes them its own way."""
+    encoder = load_encoder(save_model(tmp_path / "whole", family, depth=3)).keep_blocks(2)
+    encoder.save(tmp_path / "cut")
+    stock = timm.create_model(f"local-dir:{tmp_path / 'cut'}", pretrained=True).eval()
+    pixels = torch.rand(1, 3, 2 * encoder.patch, 5 * encoder.patch) * 255
+    stock.set_input_size(img_size=tuple(pixels.shape[2:]))
+    if (positions := encoder.model.pos_embed) is not None:
+        side = encoder.model.patch_embed.grid_size[0]
+        square = positions[:, -side * side :].mT.unflatten(2, (side, side))
+        stock.pos_embed.data[:, -10:] = torch.nn.functional.interpolate(square, (2, 5), mode="bicubic").flatten(2).mT
+    assert len(stock.blocks) == 2
+    torch.testing.assert_close(encoder(pixels).tokens[:, 1:], stock_tokens(stock, pixels), atol=1e-4, rtol=1e-4)
+    with pytest.raises(gkd.GkdError, match="more than the 2"):
+        encoder.keep_blocks(3)
+
+
+def test_a_lone_register_is_not_cls(tmp_path):
+    options = {"depth": 1, "class_token": False, "reg_tokens": 1, "global_pool": "avg", "img_size": 32}
+    tokens = load_encoder(save_model(tmp_path, **options))(torch.rand(1, 3, 32, 32) * 255).tokens
+    torch.testing.assert_close(tokens[:, 0], tokens[:, 1:].mean(1))
+
+
+def test_a_released_cache_of_a_register_model_grows_with_the_targets_that_it_has(tmp_path, build, monkeypatch):
+    teacher = save_model(tmp_path / "teacher", "vit_small_patch14_reg4_dinov2", depth=1, embed_dim=48)
+    with monkeypatch.context() as released:
+        released.setattr(VitEncoder, "_is_dinov2_with_registers", False)
+        grown, whole = (build(tmp_path / str(views), teacher=teacher, views=views, codec="fp16") for views in (1, 2))
+    same_records(build(grown, teacher=teacher, codec="fp16"), whole, 1e-6)
+    new = build(tmp_path / "new", teacher=teacher, codec="fp16")
+    assert relative_error(gkd.open_cache(new)[0].patches, gkd.open_cache(whole)[0].patches) > 1e-5
+    with pytest.raises(gkd.GkdError, match="different teachers"):
+        gkd.distill(cache=[new, whole], out=tmp_path / "run")

@@ -213,9 +213,9 @@ def test_a_dinov2_file_is_one_teacher_with_or_without_its_name(tmp_path, narrow)
 
 
 def test_the_papers_deit_is_the_distilled_one_without_its_token(tmp_path, monkeypatch):
-    distilled, create = shaken(timm.create_model("deit_tiny_distilled_patch16_224")), weights._create
+    distilled, create = shaken(timm.create_model("deit_tiny_distilled_patch16_224")), weights.timm_model
     monkeypatch.setattr(
-        weights, "_create", lambda name, *rest, **options: distilled if rest[0] else create(name, *rest, **options)
+        weights, "timm_model", lambda name, *rest, **options: distilled if rest[0] else create(name, *rest, **options)
     )
     load_encoder(name := "deit_tiny_distilled_patch16_224_no_token").save(tmp_path / "saved")
     stock = timm.create_model(f"local-dir:{tmp_path / 'saved'}", pretrained=True)

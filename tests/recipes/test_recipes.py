@@ -175,7 +175,7 @@ def test_the_paper_recipes_have_the_papers_settings(tmp_path, layouts, name):
             False,
             "full",
         )
-        assert run.student == ("dinov2_vits14" if name.endswith("f2f") else "deit_small_patch16_224")
+        assert run.student == ("dinov2_vits14" if name.endswith("f2f") else "deit_small_distilled_patch16_224_no_token")
     assert steps["encoder"].init == (str(steps["proxy"].out) if "proxy" in steps else "pretrained")
     head = steps["model"]
     assert (head.head, head.crop, head.patch, head.steps, head.batch_size, head.lr) == (
