@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gkd_offline.encoders import weights
-from gkd_offline.encoders.encoder import Masking, load_encoder
+from gkd_offline.encoders.encoder import Masking
+from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.names import canonical_name, is_local
 from gkd_offline.errors import GkdError
 from tests.helpers import real_weights, relative_error, same_weights
@@ -44,8 +45,8 @@ def assert_same_tokens(encoder, theirs, size, registers=0, **normalisation):
 
 def transformers_model(kind="Dinov2Model", **options):
     kind = getattr(pytest.importorskip("transformers"), kind)
-    shape = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 518, **options}
-    return shaken(kind(kind.config_class(**shape)))
+    shape = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 518, "patch_size": 14}
+    return shaken(kind(kind.config_class(**shape | options)))
 
 
 @pytest.mark.parametrize(
@@ -55,8 +56,8 @@ def transformers_model(kind="Dinov2Model", **options):
         ("Dinov2Model", {"use_swiglu_ffn": True}, {"max_shard_size": "300kB"}),
         ("Dinov2Model", {"use_swiglu_ffn": True, "qkv_bias": False}, {"save_original_format": False}),
         ("Dinov2ForImageClassification", {"mlp_ratio": 2, "use_mask_token": False}, {}),
-        ("Dinov2WithRegistersModel", {"image_size": 56}, {}),
-        ("Dinov2WithRegistersForImageClassification", {"image_size": 56, "num_register_tokens": 1}, {}),
+        ("Dinov2WithRegistersModel", {}, {}),
+        ("Dinov2WithRegistersForImageClassification", {"num_register_tokens": 1}, {}),
     ],
 )
 def test_a_transformers_folder_gives_transformers_tokens(tmp_path, kind, options, saving):
