@@ -11,7 +11,7 @@ from gkd_offline.data.class_files import read_class_file
 from gkd_offline.data.class_map import read_class_map
 from gkd_offline.data.datasets import Dataset
 from gkd_offline.data.description import Description
-from gkd_offline.data.images import is_deep
+from gkd_offline.data.images import Reading, UnreadableImage, is_deep, read_image
 from gkd_offline.data.listing import Listing, MissingSplit
 from gkd_offline.data.meanings import make_labels
 from gkd_offline.data.references import DataRef, split_name
@@ -32,9 +32,17 @@ def _identity(data: Dataset) -> list[Any]:
         identity.append(sorted(data.labels.colours.items()))
     if data.ref.file or data.description.bands:
         identity.append(data.description.model_dump(include={"bands", "channel", "threshold", "palette"}))
-    if data.pairs and is_deep(data.pairs[0].image):
+    if data.pairs and _is_rescaled(data.pairs[0].image):
         identity.append("scaled by the range in use")
     return identity
+
+
+def _is_rescaled(path: Path) -> bool:
+    """Whether 0.1.0 read another picture from this file."""
+    try:
+        return is_deep(path) and read_image(path).tobytes() != read_image(path, None, Reading(high_byte=True)).tobytes()
+    except UnreadableImage:
+        return False
 
 
 def data_key(text: str) -> Any:

@@ -37,7 +37,7 @@ class DataRef:
         elif kind not in (known := [*kinds(), OWN]):
             raise GkdError(f"{text}: '{kind}' is not one of {', '.join(known)}.{suggestion(kind, known)}")
         folder, split = os.path.expanduser(rest), None
-        if not os.path.exists(folder) and ":" in folder[2:]:
+        if not os.path.exists(folder) and ":" in os.path.splitdrive(folder)[1]:
             folder, _, split = folder.rpartition(":")
         if not folder or not os.path.exists(folder):
             raise GkdError(f"{folder or text} does not exist.")

@@ -46,6 +46,12 @@ def test_every_kind_in_its_own_layout(layouts, kind):
     assert snapshot(layouts / kind) == before
 
 
+def test_a_folder_of_one_letter_may_have_a_split(layouts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c").symlink_to(layouts / "cityscapes")
+    assert opened("cityscapes:c:val")[0].split == "val"
+
+
 def test_the_papers_test_sizes(layouts, segment, tmp_path):
     sizes = {
         "cityscapes": ((2048, 1024), (1024, 512)),

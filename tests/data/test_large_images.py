@@ -128,6 +128,10 @@ def test_both_trainers_learn_from_windows(tmp_path, distill, segment, teacher, a
     live = {"teacher": teacher, "images": aerial, "size": 32, "patch": 8, "held_out": 0, "batch_size": 2}
     run = distill(tmp_path / "encoder", **live, steps=None, epochs=1)
     assert json.loads((run / "run.json").read_text())["result"]["steps"] == 6
+    record = json.loads((whole := distill(tmp_path / "whole", **live, window=0) / "run.json").read_text())
+    del record["settings"]["window"]  # As in a run from before there were windows.
+    whole.write_text(json.dumps({**record, "chosen": [key for key in record["chosen"] if key != "window"]}))
+    distill(whole.parent, **live)
     with caplog.at_level("INFO", "gkd_offline"):
         segment(tmp_path / "model", data=aerial, workers=1)
     assert "Training on 6 images, validating on 1" in caplog.text

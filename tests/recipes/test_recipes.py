@@ -186,7 +186,7 @@ def test_the_paper_recipes_have_the_papers_settings(tmp_path, layouts, name):
         4,
         1e-4,
     )
-    assert (head.unfreeze, head.warmup_steps, head.weight_decay, head.val_fraction) == (False, 0, 0.05, 0)
+    assert (bool(head.unfreeze), head.warmup_steps, head.weight_decay, head.val_fraction) == (False, 0, 0.05, 0)
 
 
 def test_the_ablations_share_two_caches(tmp_path, layouts):

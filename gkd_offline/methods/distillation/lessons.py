@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from gkd_offline.data.spool import Spool
-from gkd_offline.data.unlabelled import find_pictures
+from gkd_offline.data.unlabelled import ImageFile, find_pictures
 from gkd_offline.data.windows import as_windows
 from gkd_offline.devices.loading import Batch
 from gkd_offline.digests import files_fingerprint
@@ -56,8 +56,15 @@ def _view_spec(settings: DistillSettings) -> ViewSpec:
     return ViewSpec(**settings.model_dump(include=set(ViewSpec.model_fields)))
 
 
+def _live_images(settings: DistillSettings, attempt: Record | None) -> list[ImageFile]:
+    """A run that began on whole images goes on with them."""
+    found = find_pictures(settings.images)
+    began_whole = attempt and attempt["inputs"].get("images") == files_fingerprint(file.path for file in found.files)
+    return found.files if began_whole else as_windows(found, settings.size, settings.window)
+
+
 def _from_teacher(settings: DistillSettings, attempt: Record | None, device: torch.device) -> Lessons:
-    spec, files = _view_spec(settings), as_windows(find_pictures(settings.images), settings.size, settings.window)
+    spec, files = _view_spec(settings), _live_images(settings, attempt)
     known = attempt and attempt["inputs"].get("teacher")
     teacher = Teacher(settings.teacher or "", spec, device, settings.precision, known or None)
     names = [f"{file.name} {file.window}" if file.window else file.name for file in files]
