@@ -81,7 +81,7 @@ def _shades(path: Path) -> int | None:
         values = read_mask(path).values
     except UnreadableImage:
         return None
-    plane = values.astype(np.int64).sum(2)
+    plane = values[:: 1 + len(values) // 256].sum(2, dtype=np.int64)  # Some rows are enough.
     count = len(np.unique(plane))
     is_flat = plane.shape[1] > 1 and (plane[:, 1:] == plane[:, :-1]).mean() > 0.85
     return count if count <= 32 or is_flat else None
