@@ -1,7 +1,6 @@
 import functools
 
 import pytest
-import torch
 from hypothesis import settings
 
 import gkd_offline as gkd
@@ -9,13 +8,9 @@ from gkd_offline.data.synthetic import write_scenes
 from tests.helpers import tiny_vit
 from tests.layouts import write_layouts
 
+pytest_plugins = ["tests.stand_in.plugin"]
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

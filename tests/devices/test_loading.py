@@ -14,7 +14,7 @@ from gkd_offline.devices import host, loading, threads
 from gkd_offline.devices.loading import default_workers, load, read_ahead
 from gkd_offline.devices.workers import FORKS
 from gkd_offline.errors import GkdError, Interrupted
-from gkd_offline.methods import targets
+from gkd_offline.methods import views
 from gkd_offline.training import signals
 from tests.helpers import same_weights, weights
 
@@ -96,7 +96,7 @@ def test_workers_need_no_shared_memory():
 
 @forks
 def test_a_killed_worker_ends_training_with_a_checkpoint(tmp_path, distill, encoder, monkeypatch):
-    make, parent = targets.BatchMaker.__call__, os.getpid()
+    make, parent = views.BatchMaker.__call__, os.getpid()
 
     def dying(self, draws):
         if os.getpid() != parent and draws[0].position >= 8:
@@ -104,7 +104,7 @@ def test_a_killed_worker_ends_training_with_a_checkpoint(tmp_path, distill, enco
         return make(self, draws)
 
     with monkeypatch.context() as patch, pytest.raises(GkdError, match="worker was killed"):
-        patch.setattr(targets.BatchMaker, "__call__", dying)
+        patch.setattr(views.BatchMaker, "__call__", dying)
         distill(tmp_path, workers=1)
     assert (tmp_path / "checkpoint.safetensors").exists()
     assert same_weights(weights(distill(tmp_path)), weights(encoder))

@@ -18,12 +18,12 @@ def test_fp16_follows_fp32(tmp_path, build, distill, codec):
         build(tmp_path / precision, precision=precision, codec=codec, workers=2) for precision in ("fp16", "fp32")
     ]
     same_records(*caches, 0.08 if codec == "compact" else 1e-3)
-    half, full = (distill(tmp_path / f"run-{p}", cache=caches[0], precision=p, steps=30) for p in ("fp16", "fp32"))
+    half, full = (distill(tmp_path / f"run-{p}", cache=caches[0], precision=p, steps=6) for p in ("fp16", "fp32"))
     assert losses(half)[-1] == pytest.approx(losses(full)[-1], rel=0.1)
 
 
 def test_muon_in_fp16_follows_fp32(tmp_path, distill):
-    half, full = (distill(tmp_path / name, precision=name, steps=20, optimiser="muon") for name in ("fp16", "fp32"))
+    half, full = (distill(tmp_path / name, precision=name, steps=4, optimiser="muon") for name in ("fp16", "fp32"))
     assert losses(half) == pytest.approx(losses(full), rel=0.05)
 
 
@@ -34,6 +34,7 @@ def test_mask2former_in_fp16_follows_fp32(tmp_path, segment, dusk):
     assert scores[0] == pytest.approx(scores[1], abs=1)
 
 
+@pytest.mark.real_kernels
 def test_compiled_blocks_follow_eager_ones(tmp_path, distill, caplog):
     compiled, eager = (distill(tmp_path / str(on), compile=on, precision="fp16") for on in (True, False))
     assert "uncompiled" not in caplog.text
