@@ -11,7 +11,18 @@ from gkd_offline.settings.base import Settings
 from tests.helpers import ROOT, cli, examples
 from tests.test_cli import COMMANDS
 
-PAGES = ["quick-start", "own-data", "cache", "format", "recipes", "paper", "commands", "extending"]
+PAGES = [
+    "quick-start",
+    "own-data",
+    "cache",
+    "format",
+    "training",
+    "datasets",
+    "recipes",
+    "paper",
+    "commands",
+    "extending",
+]
 TOY = {
     "BuildSettings": {"size": 32, "patch": 8, "workers": 0},
     "DistillSettings": {"steps": 1, "epochs": None, "batch_size": 2},

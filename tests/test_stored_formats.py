@@ -4,6 +4,7 @@ Each folder has a cache in every container, a distillation that was interrupted 
 model, with the values that the release itself read from them.
 """
 
+import os
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,17 @@ def test_a_checkpoint_resumes(tmp_path):
     run = shutil.copytree(STORED / "interrupted", tmp_path / "run")
     gkd.distill(cache=STORED / "zarr-int8", student=STORED / "model", steps=4, batch_size=2, precision="fp32", out=run)
     assert losses(run) == pytest.approx(EXPECTED["losses"].tolist(), rel=1e-3)
+
+
+def test_a_segmentation_checkpoint_resumes(tmp_path):
+    """format-1-labels has a run that trains its encoder, stopped after 2 of 4 steps, and the head that it ends with."""
+    stored = shutil.copytree(STORED.with_name("format-1-labels"), tmp_path / "stored")
+    for file in stored.glob("data/**/*.*"):
+        os.utime(file, ns=(0, 0))  # A run knows its files by their times too, which git does not keep.
+    options = {"head": "linear", "unfreeze": True, "crop": 32, "steps": 4, "batch_size": 2, "precision": "fp32"}
+    gkd.train_segmenter(encoder=STORED / "model", data=stored / "data", out=stored / "interrupted", **options)
+    found, wanted = (load_file(stored / f"{name}.safetensors") for name in ("interrupted/last/head", "expected"))
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
 
 
 def test_a_model():

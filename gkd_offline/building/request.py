@@ -17,8 +17,8 @@ from gkd_offline.cache.sources import SourceImage
 from gkd_offline.cache.storage import Folder
 from gkd_offline.data.discovery import Account
 from gkd_offline.data.unlabelled import ImageFile, find_pictures
+from gkd_offline.encoders.names import canonical_name, is_local
 from gkd_offline.encoders.teacher import Teacher
-from gkd_offline.encoders.weights import canonical_name, is_local
 from gkd_offline.errors import GkdError, refuse_conflicts
 from gkd_offline.settings.base import Precision
 from gkd_offline.settings.cache import BuildSettings, CacheSpec

@@ -11,8 +11,9 @@ from torch import nn
 from gkd_offline import own_code
 from gkd_offline.encoders.conv import OWN_CONFIG, OWN_WEIGHTS, ConvEncoder, OwnEncoder
 from gkd_offline.encoders.encoder import ENCODER, REVISION, Encoder
+from gkd_offline.encoders.names import is_local
 from gkd_offline.encoders.vit import VitEncoder
-from gkd_offline.encoders.weights import FORMAT_VERSION, create_model, is_local
+from gkd_offline.encoders.weights import FORMAT_VERSION, create_model
 from gkd_offline.errors import GkdError
 from gkd_offline.files import read_versioned
 from gkd_offline.own_code import Part

@@ -8,8 +8,8 @@ from torch import Tensor
 from gkd_offline.devices.runtime import autocast, pick_precision, wider_precision
 from gkd_offline.encoders.encoder import REVISION, Masking
 from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.encoders.names import canonical_name
 from gkd_offline.encoders.vit import VitEncoder
-from gkd_offline.encoders.weights import canonical_name
 from gkd_offline.errors import GkdError
 from gkd_offline.settings.base import Precision
 from gkd_offline.settings.cache import ViewSpec

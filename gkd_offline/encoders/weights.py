@@ -12,13 +12,12 @@ from torch import Tensor
 
 from gkd_offline.encoders import dino
 from gkd_offline.encoders.hub import download, timm_model
-from gkd_offline.encoders.names import ALIASES, ALL_ALIASES, NO_TOKEN, canonical_name, hub_name, is_local, timm_name
+from gkd_offline.encoders.names import ALL_ALIASES, NO_TOKEN, hub_name, timm_name
 from gkd_offline.encoders.states import Loaded, State, filled, fitting, read_config, read_state, within
 from gkd_offline.encoders.transformers_format import backbone_of, load_transformers
 from gkd_offline.errors import GkdError, suggestion
 from gkd_offline.files import read_versioned
 
-__all__ = ["ALIASES", "FORMAT_VERSION", "canonical_name", "create_model", "is_local"]
 FORMAT_VERSION = 1
 _GKD_STUDENT = "student.backbone."
 

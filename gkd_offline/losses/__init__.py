@@ -1,6 +1,6 @@
 """Distillation losses, by name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -16,15 +16,14 @@ LOSSES: dict[str, type[nn.Module]] = {"qsd": QueryLoss, "mse": MseLoss, "cwd": C
 
 
 def make_loss(
-    part: own_code.Part, student_width: int, teacher_width: int, options: Mapping[str, Any], masking: bool = True
+    part: own_code.Part, student_width: int, teacher_width: int, options: Mapping[str, Any], unused: Iterable[str] = ()
 ) -> Loss:
-    """`options` are the user's, which the loss must take. Without `masking` there are no masked views to learn from."""
+    """`options` are the user's, which the loss must take. `unused` weights are 0, if it has them."""
     builder, name = own_code.find(part, LOSSES, "--loss"), own_code.name_of(part)
     for option in options:
         if not own_code.takes(builder, option):
             raise GkdError(f"{flag(option)} does not apply to the loss {name}.")
-    if not masking and own_code.takes(builder, "mask_weight"):
-        options = {**options, "mask_weight": 0}
+    options = {**options, **{weight: 0 for weight in unused if own_code.takes(builder, weight)}}
     if not isinstance(loss := own_code.build(builder, student_width, teacher_width, **options), nn.Module):
         raise GkdError(f"The loss {name} must be an nn.Module.")
     return loss if isinstance(loss, Loss) else PlainLoss(loss)

@@ -47,6 +47,8 @@ class Step:
 def _alternatives(
     recipe: Recipe, name: str, stage: Stage
 ) -> Iterator[tuple[dict[str, Any], dict[tuple[str, str], Any]]]:
+    if recipe.is_left_out(name):
+        return
     grid = {key: recipe.substitute(values) for key, values in stage.grid.items()}
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
@@ -54,11 +56,20 @@ def _alternatives(
     if math.prod(map(len, grid.values())) * (len(stage.variants) or 1) > MAX_RUNS:
         raise GkdError(f"{recipe.name}: the grid of {name} is over the limit of {MAX_RUNS} runs.")
     for variant, changes in (stage.variants or {"": {}}).items():
-        fixed = {key: recipe.substitute(value) for key, value in {**stage.settings, **changes}.items()}
+        fixed = {
+            key: _present(recipe, recipe.substitute(value)) for key, value in {**stage.settings, **changes}.items()
+        }
         for point in itertools.product(*grid.values()):
             chosen = dict(zip(grid, point, strict=True))
             choices = {(name, ""): variant} if variant else {}
             yield {**fixed, **chosen}, {**choices, **{(name, key): value for key, value in chosen.items()}}
+
+
+def _present(recipe: Recipe, value: Any) -> Any:
+    """A list loses the stages that are left out."""
+    if not isinstance(value, list):
+        return value
+    return [item for item in value if not ((named := recipe.reference(item)) and recipe.is_left_out(named[0]))]
 
 
 def _references(recipe: Recipe, values: dict[str, Any]) -> list[str]:

@@ -23,6 +23,7 @@ stages:
     lr: 1.25e-4
     warmup_steps: 0
     warm_start: false
+    corrupt: 0
     held_out: 0
   model:
     run: segment
@@ -37,6 +38,8 @@ stages:
     lr: 1.0e-4
     warmup_steps: 0
     val_fraction: 0
+    corrupt: 0
+    inference: windows
     ignored_as_negative: true
     upsample_masks: true
   scores:

@@ -18,6 +18,7 @@ stages:
     lr: 5.0e-4
     warmup_steps: 0
     warm_start: false
+    corrupt: 0
     held_out: 0
   encoder:
     init: $proxy

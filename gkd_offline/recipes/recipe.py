@@ -28,7 +28,7 @@ KINDS = {
     "eval": Kind(EvalSettings, "evaluate", "scores.json"),
     "export": Kind(ExportSettings, "export_onnx", "model.onnx"),
 }
-_KEYS = ("description", "extends", "vars", "stages")
+_KEYS = ("description", "extends", "vars", "gpu", "stages")
 MAX_DEPTH = 16
 MAX_RUNS = 10_000
 MAX_CHARACTERS = 8192
@@ -40,6 +40,8 @@ class Stage:
     settings: dict[str, Any]
     variants: dict[str, dict[str, Any]]
     grid: dict[str, list[Any]]
+    condition: Any = True
+    """The stage is left out if this is empty."""
 
 
 @dataclass
@@ -56,6 +58,9 @@ class Recipe:
             return None
         stage, _, variant = value[1:].partition(".")
         return (stage, variant) if stage in self.stages else None
+
+    def is_left_out(self, stage: str) -> bool:
+        return self.substitute(self.stages[stage].condition) in (None, False, "", [])
 
     def substitute(self, value: Any, depth: int = 0) -> Any:
         """Fill in variables. A value that is just `$name` keeps the variable's type."""
@@ -138,8 +143,19 @@ def _read_merged(path: Path, depth: int = 0) -> dict[str, Any]:
             del stages[name]
         else:
             stages[name] = {**stages.get(name, {}), **_options(stage, f"{path}: the stage {name}")}
-    variables = {**base.get("vars", {}), **_mapping(own.get("vars"), f"{path}: vars")}
-    return {"description": str(own.get("description", "")), "vars": variables, "stages": stages}
+    variables, on_gpu = (_mapping(own.get(key), f"{path}: {key}") for key in ("vars", "gpu"))
+    inherited = {name: value for name, value in base.get("gpu", {}).items() if name not in variables}
+    variables = {**base.get("vars", {}), **variables}
+    for name in on_gpu.keys() - variables.keys():
+        raise GkdError(f"{path}: gpu sets '{name}', which is not a variable.{suggestion(name, variables)}")
+    description = str(own.get("description", ""))
+    return {"description": description, "vars": variables, "gpu": {**inherited, **on_gpu}, "stages": stages}
+
+
+def _has_gpu() -> bool:
+    from gkd_offline.devices.runtime import default_device  # Other recipes can be read without torch.
+
+    return default_device().type == "cuda"
 
 
 def _stage(where: str, values: dict[str, Any]) -> Stage:
@@ -149,7 +165,8 @@ def _stage(where: str, values: dict[str, Any]) -> Stage:
         raise GkdError(f"{where} needs `run:` with one of {', '.join(KINDS)}.{suggestion(kind, KINDS)}")
     variants = _mapping(settings.pop("variants", None), f"{where}: variants")
     grid = _options(settings.pop("grid", None), f"{where}: grid")
-    stage = Stage(kind, settings, {name: _options(v, f"{where}: {name}") for name, v in variants.items()}, grid)
+    variants = {name: _options(changes, f"{where}: {name}") for name, changes in variants.items()}
+    stage = Stage(kind, settings, variants, grid, settings.pop("if", True))
     for key in (key for part in (settings, grid, *stage.variants.values()) for key in part):
         _check_key(where, kind, key)
     return stage
@@ -159,7 +176,7 @@ def _check_key(where: str, kind: str, key: str) -> None:
     if key == "out":
         raise GkdError(f"{where}: a recipe chooses each stage's `out`. Give `gkd run` an --out instead.")
     if key not in (fields := KINDS[kind].settings.model_fields):
-        raise GkdError(f"{where}: unknown setting '{key}'.{suggestion(key, [*fields, 'grid', 'variants'])}")
+        raise GkdError(f"{where}: unknown setting '{key}'.{suggestion(key, [*fields, 'grid', 'variants', 'if'])}")
 
 
 def _override(recipe: Recipe, text: str) -> None:
@@ -192,7 +209,8 @@ def read_recipe(name: str, overrides: tuple[str, ...] = ()) -> Recipe:
         raise GkdError(f"{path} has no stages.")
     for clash in stages.keys() & merged["vars"].keys():
         raise GkdError(f"{path}: '{clash}' is both a stage and a variable.")
-    recipe = Recipe(path.stem, merged["description"], merged["vars"], stages)
+    variables = {**merged["vars"], **(merged["gpu"] if merged["gpu"] and _has_gpu() else {})}
+    recipe = Recipe(path.stem, merged["description"], variables, stages)
     for text in overrides:
         _override(recipe, text)
     return recipe

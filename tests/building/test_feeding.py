@@ -19,6 +19,7 @@ from gkd_offline.cache import containers, pool
 from gkd_offline.cache.codecs import Axes, Compact, Fp16, Int8
 from gkd_offline.cache.manifest import Slot
 from gkd_offline.devices.workers import FORKS
+from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.settings.cache import CacheSpec
 from tests.helpers import same_records
@@ -137,3 +138,11 @@ def test_plan_takes_the_slowest_of_the_gpu_and_the_host(monkeypatch, cores, spar
     )
     build, _, limited_by = pace.predicted_pace(survey, CacheSpec())
     assert (round(build, 6), limited_by) == expected
+
+
+def test_plan_counts_the_teachers_time(tmp_path, build_options, monkeypatch):
+    """The clock is a fake, on which the teacher takes a minute a view."""
+    clock, unchecked, late = time.perf_counter, Teacher.unchecked, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 60 * sum(late))
+    monkeypatch.setattr(Teacher, "unchecked", lambda self, x, *rest: late.append(len(x)) or unchecked(self, x, *rest))
+    assert gkd.plan_cache(**build_options, out=tmp_path / "cache")["build_seconds"] == pytest.approx(24 * 60, rel=0.05)

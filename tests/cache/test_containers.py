@@ -193,7 +193,7 @@ def test_plan_predicts_the_size_and_writes_nothing(tmp_path, build_options, cont
     plan = gkd.plan_cache(**options, out=tmp_path / "cache")
     assert not list(tmp_path.iterdir())
     assert plan["fits"]
-    assert plan["build_seconds"] >= 0
+    assert plan["build_seconds"] == pytest.approx(plan["records"] / plan["records_per_second"], abs=0.06)
     assert plan["break_even_epochs"] >= 8
     gkd.build_cache(**options, out=tmp_path / "cache", workers=0)
     assert plan["bytes"] == pytest.approx(sum(len(data) for _, data in snapshot(tmp_path / "cache").values()), rel=0.1)

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 import gkd_offline as gkd
 from gkd_offline.devices import attention
 from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.encoders.names import ALIASES
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.encoders.vit import VitEncoder
-from gkd_offline.encoders.weights import ALIASES
 from gkd_offline.settings.cache import ViewSpec
 from tests.helpers import real_weights, relative_error, same_records, save_model, shared
 

@@ -56,7 +56,7 @@ def test_the_warm_start_recovers_a_linear_teacher(name):
     student = torch.randn(400, 10, 32)
     teacher = torch.nn.functional.layer_norm(student, (32,)) @ torch.randn(32, 64) / 6 + 0.3
     sample = list(map(Tokens, student.split(16), teacher.split(16)))
-    loss, tokens = make_loss(name, 32, 64, {}, masking=False), Tokens(student, teacher)
+    loss, tokens = make_loss(name, 32, 64, {}, unused=["mask_weight"]), Tokens(student, teacher)
     cold = loss(tokens)["loss"]
     loss.warm_start(sample)
     assert loss(tokens)["loss"] < 0.05 * cold

@@ -13,8 +13,8 @@ from gkd_offline.cache.storage import without_secrets
 from gkd_offline.devices.runtime import seeded
 from gkd_offline.encoders.encoder import REVISION, Encoder
 from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.encoders.names import canonical_name, is_local
 from gkd_offline.encoders.sensitivity import bearable_rate
-from gkd_offline.encoders.weights import canonical_name, is_local
 from gkd_offline.errors import GkdError
 from gkd_offline.losses import make_loss
 from gkd_offline.methods.distillation.lessons import Lessons, open_lessons

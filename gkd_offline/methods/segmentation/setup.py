@@ -43,7 +43,7 @@ PAPER_STEPS = 40_000
 ENCODER_SHARE = 0.1
 """Of the rate, before a head's own gain."""
 BEARABLE_SHARE = 1 / 3
-"""Of the rate that an encoder bears in distillation. Labels alone hold its features in place less firmly."""
+"""Of the rate that an encoder bears in distillation. Batches are smaller here, and labels pull harder."""
 
 
 def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation, Schedule, Description]:
@@ -104,7 +104,7 @@ def _encoder_lr_scale(
     if settings.init == "random":
         return ENCODER_SHARE
     pixels = method.crops(in_order(min(2, method.samples)))["pixels"].to(device)
-    bearable = bearable_rate(method.segmenter.encoder.to(device), pixels) * (1 if settings.cache else BEARABLE_SHARE)
+    bearable = bearable_rate(method.segmenter.encoder.to(device), pixels) * BEARABLE_SHARE
     return float(f"{min(scale, bearable / schedule.lr):.2g}")
 
 
@@ -162,10 +162,12 @@ def add_teaching(
 ) -> dict[str, Any]:
     """Give the method its cache or its live teacher. Returns the hashes of those."""
     card, width = method.segmenter.card, method.segmenter.encoder.width
-    loss_for = partial(make_loss, settings.distill_loss, width, options={}, masking=False)
+    loss_for = partial(make_loss, settings.distill_loss, width, options={}, unused=("mask_weight",))
     if settings.cache:
         portions = open_portions(settings.cache, None, attempt)
-        loss = loss_for(portions[0].cache.teacher.width) if settings.unfreeze and settings.distill_weight else None
+        loss = None
+        if settings.unfreeze and settings.distill_weight:  # No head reads CLS, and its term is the noisiest.
+            loss = loss_for(portions[0].cache.teacher.width, unused=("mask_weight", "cls_weight"))
         load = partial(_teacher_of, portions[0], settings.teacher, device, settings.precision)
         method.cache = CacheTeaching(portions, len(card.classes), loss, load, settings)
         return {"cache": [str(portion) for portion in portions], "teacher": None}
