@@ -25,20 +25,42 @@ CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 def _parameter(name: str, field: FieldInfo, positional: bool) -> click.Parameter:
     """Values stay text here. The settings class converts and checks them, as it does for Python callers."""
     types = list(types_in(field.annotation))
-    many = any(get_origin(kind) is tuple for kind in types)
+    many = _takes_many(field)
     if positional:
         return click.Argument([name], nargs=-1 if many else 1, required=True)
     text = field.description or ""
     if bool in types:
         switch = flag(name) if field.default is False else f"{flag(name)}/--no-{flag(name)[2:]}"
-        return click.Option([switch], is_flag=True, default=None, help=text + " Default: on." * (field.default is True))
+        return click.Option(
+            [switch], is_flag=True, multiple=True, help=text + " Default: on." * (field.default is True)
+        )
     if field.is_required():
         text += " Required."
     elif field.default not in (None, ()):
         text += f" Default: {field.default[0] if many else field.default}."
     choices = [value for kind in types if get_origin(kind) is Literal for value in get_args(kind)]
     metavar = "|".join(choices) or ("N" if int in types else "X" if float in types else name.upper())
-    return click.Option([flag(name)], multiple=many, metavar=metavar, help=text)
+    return click.Option([flag(name)], multiple=True, metavar=metavar, help=text)
+
+
+def _takes_many(field: FieldInfo) -> bool:
+    return any(get_origin(kind) is tuple for kind in types_in(field.annotation))
+
+
+def _given(options: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """Every option is parsed as repeatable, because click would keep the last of two values without a word."""
+    given = {key: values for key, values in options.items() if values != ()}
+    for key, values in given.items():
+        if isinstance(values, tuple) and not _takes_many(settings.model_fields[key]):
+            if len(set(values)) > 1:
+                raise GkdError(f"{flag(key)} takes one value, and is given as {' and as '.join(map(str, values))}.")
+            given[key] = values[0]
+    return given
+
+
+def current_settings() -> Any:
+    """Those of the command whose result is being shown."""
+    return click.get_current_context().obj
 
 
 def make_command(
@@ -56,8 +78,8 @@ def make_command(
         logger.handlers, logger.propagate = [logging.StreamHandler()], False
         logger.setLevel(logging.INFO if is_first_process() else logging.WARNING)
         try:
-            given = {key: value for key, value in options.items() if value not in (None, ())}
-            checked = settings.parse(given)  # Before torch loads, so that a typing mistake is told at once.
+            # Before torch loads, so that a typing mistake is told at once.
+            checked = click.get_current_context().obj = settings.parse(_given(options, settings))
             keep_freed_memory()
             with contextlib.redirect_stdout(sys.stderr):
                 result = getattr(gkd_offline, function).run(checked)

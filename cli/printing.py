@@ -1,9 +1,12 @@
 """Results as text for people."""
 
+import shlex
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
+from gkd_offline.own_code import is_own
 from gkd_offline.units import human_bytes, human_time
 
 Result = dict[str, Any]
@@ -22,6 +25,22 @@ def show_facts(result: Result) -> None:
         elif isinstance(value, list):
             value = ", ".join(map(str, value)) or "none"
         click.echo(f"{key.replace('_', ' '):<20} {value}")
+
+
+def show_next(*words: object) -> None:
+    click.echo(f"Next: {shlex.join(map(str, words))}")
+
+
+def code_options(parts: Iterable[Any]) -> list[str]:
+    """What a later command needs in order to load a model that is built on some of these."""
+    return [word for part in dict.fromkeys(parts) if is_own(part) for word in ("--code", part)]
+
+
+def show_training(result: Result, folder: object) -> None:
+    if result.get("already_finished"):
+        click.echo(f"Nothing to do: {folder} had already finished its {result['steps']:,} steps.")
+    else:
+        click.echo(f"Trained {folder} for {result['steps']:,} steps in {human_time(result['seconds'])}.")
 
 
 def show_table(rows: list[list[str]]) -> None:

@@ -10,6 +10,7 @@ __version__ = "0.2.0.dev0"
 # Imported on first use: most of them load torch, which `--help` and `gkd-cache info` must not wait for.
 # Editors and type checkers read __init__.pyi instead, which `python -m tests.stub` writes.
 _HOMES = {
+    "bench": "stages.bench",
     "build_cache": "stages.build",
     "cache_info": "stages.info",
     "check_data": "stages.check",

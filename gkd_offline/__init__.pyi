@@ -18,6 +18,42 @@ from gkd_offline.training.schedule import Schedule as Schedule
 
 __version__: str
 
+def bench(
+    *,
+    size: str | PathLike[str],
+    model: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
+    encoder: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+    head: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+    blocks: int | Sequence[int] = (),
+    image_size: int | Sequence[int] = (),
+    class_count: int = 19,
+    budget: float | None = None,
+    onnx: bool | None = None,
+    int8: bool = False,
+    threads: int | None = None,
+    device: str | PathLike[str] | None = None,
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+) -> dict[str, Any]:
+    """Give models' parameters, bytes, and median time from a frame to its labels, in torch and onnxruntime.
+
+    Args:
+        size: The frames' size, as WxH.
+        model: A gkd-segment run, or an ONNX file from export --size. Repeat for several.
+        encoder: Time untrained models on this encoder. Repeat for several. Default without --model: three small ones.
+        head: The untrained models' head. Repeat for several. Default: fast.
+        blocks: The blocks that untrained ViTs keep. Repeat for several. Default: all.
+        image_size: Short side at which frames are seen. Repeat for several. Default: a run's own; untrained, 140, 168 and 224.
+        class_count: The untrained models' number of classes.
+        budget: Say which models take at most this many milliseconds for a frame.
+        onnx: Also export each model and time it in onnxruntime. Default: runs, if the export extra is installed.
+        int8: Also time each model's int8 export.
+        threads: CPU threads. Default: as many as torch uses.
+        device: Where torch runs, such as cpu or cuda:1. Default: a GPU if there is one. onnxruntime runs on the CPU.
+        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
+        code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
+    """
+
 def build_cache(
     *,
     teacher: str | PathLike[str],
@@ -213,41 +249,45 @@ def distill(
 
 def evaluate(
     *,
+    model: str | PathLike[str] | Sequence[str | PathLike[str]],
     data: str | PathLike[str] | Sequence[str | PathLike[str]],
-    model: str | PathLike[str],
     out: str | PathLike[str] | None = None,
     limit: int | None = None,
     skip_bad_pairs: bool = False,
     classes: str | PathLike[str] | None = None,
     ignore_label: int | None = None,
     class_map: str | PathLike[str] | None = None,
-    image_size: int | None = None,
     scale: float | Sequence[float] = (1.0,),
     flip: bool = False,
+    batch_size: int | None = None,
+    device: str | PathLike[str] | None = None,
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    image_size: int | None = None,
     inference: Literal["auto", "whole", "windows"] = "auto",
     stride: int | None = None,
-    batch_size: int | None = None,
-    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
     code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
 ) -> dict[str, Any]:
     """Score a model on each domain and class. The mean leaves out the domains that it was trained on.
 
+    With several models, the result is {"models": [one such result for each]}.
+
     Args:
+        model: A gkd-segment run. Its best model is used; RUN/last is the last one. Repeat to compare several.
         data: Labelled data, as [NAME=]DATA: a folder, a description, or KIND:FOLDER[:SPLIT]. Repeat for several domains.
-        model: A gkd-segment run. Its best model is used; RUN/last is the last one.
         out: Also write the scores to this JSON file. The model's folder keeps them for `gkd report`.
         limit: Score only N images of each domain, from all over it.
         skip_bad_pairs: Leave out images with no mask or a mask of another size, instead of stopping.
         classes: The class file of a folder that has none. Default: the model's classes.
         ignore_label: The mask value that marks unlabelled pixels in your own folder. Default: 255.
         class_map: A YAML file of shared classes, each with the model's and the datasets' classes that count as it.
-        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
         scale: Test at this scale. Repeat to average several.
         flip: Also average over the mirrored image.
+        batch_size: Images or windows in one pass. Default: by the device and their size. It halves if memory runs out.
+        device: Where the model runs, such as cpu or cuda:1. Default: a GPU if there is one.
+        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
+        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
         inference: Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride.
         stride: Step between windows. Default: two thirds of the crop.
-        batch_size: Windows in one pass. Default: by the device and the crop.
-        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
         code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
     """
 
@@ -255,15 +295,31 @@ def export_onnx(
     *,
     out: str | PathLike[str],
     model: str | PathLike[str],
+    size: str | PathLike[str] | None = None,
+    labels: bool = False,
+    fp16: bool = False,
+    int8: bool = False,
+    images: str | PathLike[str] | Sequence[str | PathLike[str]] = (),
     overwrite: bool = False,
+    image_size: int | None = None,
+    inference: Literal["auto", "whole", "windows"] = "auto",
+    stride: int | None = None,
     code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
 ) -> dict[str, Any]:
-    """Write a model as ONNX: uint8 RGB (1, 3, crop, crop) in, class scores (1, K, crop, crop) out.
+    """Write a model as ONNX, from uint8 RGB (batch, 3, H, W) to class scores (batch, K, H, W) or to labels.
 
     Args:
         out: The ONNX file.
         model: A gkd-segment run. Its best model is used; RUN/last is the last one.
+        size: Take whole frames of this size, as WxH, in any batch. Default: one square window of the crop.
+        labels: Give each pixel's class instead of its scores.
+        fp16: Store and compute in half precision, for GPUs.
+        int8: Quantise the encoder to 8 bits, for CPUs. It is calibrated on --images.
+        images: Real pictures to check the file on. Default: generated scenes, or with --int8 the model's training images.
         overwrite: Replace a file that holds another model.
+        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
+        inference: Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride.
+        stride: Step between windows. Default: two thirds of the crop.
         code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
     """
 
@@ -330,17 +386,19 @@ def predict(
     model: str | PathLike[str],
     limit: int | None = None,
     overlay: bool = False,
+    confidence: float | None = None,
     overwrite: bool = False,
-    image_size: int | None = None,
     scale: float | Sequence[float] = (1.0,),
     flip: bool = False,
+    batch_size: int | None = None,
+    device: str | PathLike[str] | None = None,
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    image_size: int | None = None,
     inference: Literal["auto", "whole", "windows"] = "auto",
     stride: int | None = None,
-    batch_size: int | None = None,
-    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
     code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
 ) -> dict[str, Any]:
-    """Write STEM.png of class indices for each image. Repeat it to resume.
+    """Write STEM.png of class indices, with the classes' palette, for each image. Repeat it to resume.
 
     Args:
         images: An image, a folder, or KIND:FOLDER[:SPLIT]. Repeat for several.
@@ -348,14 +406,16 @@ def predict(
         model: A gkd-segment run. Its best model is used; RUN/last is the last one.
         limit: Use only N images, from all over the folders.
         overlay: Also write each mask in colour over its image, as STEM.overlay.jpg.
-        overwrite: Replace files in --out that this model and these settings did not write. Never an input.
-        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
+        confidence: Leave pixels under this probability unlabelled, and make --out a dataset that --data accepts.
+        overwrite: Replace files in --out that came from another model, image or settings. Never an input.
         scale: Test at this scale. Repeat to average several.
         flip: Also average over the mirrored image.
+        batch_size: Images or windows in one pass. Default: by the device and their size. It halves if memory runs out.
+        device: Where the model runs, such as cpu or cuda:1. Default: a GPU if there is one.
+        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
+        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
         inference: Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride.
         stride: Step between windows. Default: two thirds of the crop.
-        batch_size: Windows in one pass. Default: by the device and the crop.
-        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
         code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
     """
 
@@ -364,13 +424,15 @@ def report(
     *,
     out: str | PathLike[str] = "report.html",
     pictures: int = 3,
+    code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
 ) -> dict[str, Any]:
-    """Write curves, score tables, feature pictures and predictions into one HTML file.
+    """Write accuracy against cost, scores, confusions, curves and pictures into one HTML file.
 
     Args:
         runs: Distillation runs, segmentation runs, or a recipe's folder.
         out: The HTML file.
         pictures: Pictures for each run and domain.
+        code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
     """
 
 def run_recipe(

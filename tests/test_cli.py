@@ -1,4 +1,5 @@
 import inspect
+import shlex
 import subprocess
 import sys
 
@@ -49,6 +50,20 @@ def test_only_the_teacher_and_the_images_are_needed(tmp_path, teacher, student, 
     assert (tmp_path / "runs/student/encoder/config.json").exists()
 
 
+def test_training_ends_with_its_gain_and_the_next_command(tmp_path, cache, student, scenes):
+    line = ["--cache", cache, "--student", student, "--steps", 2, "--batch-size", 2, "--out", tmp_path / "a b"]
+    first, again, result = cli("gkd-distill", *line), cli("gkd-distill", *line), cli_json("gkd-distill", *line)
+    assert first.stdout.startswith("Trained")
+    assert again.stdout.startswith("Nothing to do")
+    assert f"went from {result['first_error']:.3f} to {result['held_out_error']:.3f}" in first.stdout
+    following = shlex.split(first.stdout.split("Next: ")[1].replace("DATA", str(scenes)))
+    following += ["--head", "linear", "--crop", 32, "--steps", 2]
+    trained, result = cli(*following), cli_json(*following)
+    assert f"{result['val_miou']:.1f}, with the weights of step 2" in trained.stdout
+    scored = cli(*shlex.split(trained.stdout.split("Next: ")[1].replace("DATA", str(scenes))))
+    assert "on source domains alone" in scored.stdout
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -70,13 +85,24 @@ def test_only_the_teacher_and_the_images_are_needed(tmp_path, teacher, student, 
         ("gkd-segment train --encoder {teacher} --data cityscape:{scenes} --out o", "Did you mean 'cityscapes'"),
         (
             "gkd-segment train --encoder {teacher} --data cityscapes:{scenes} --out o",
-            "leftImg8bit/train does not exist",
+            "has no split named train",
         ),
-        ("gkd-segment train --encoder {teacher} --data {scenes}/images --out o", "needs images/ beside labels/"),
+        ("gkd-segment train --encoder {teacher} --data {scenes}/images --out o", "has no masks"),
         ("gkd-segment train --encoder {cache} --data {scenes} --out o", "holds no encoder"),
         ("gkd-segment train --encoder e --data d --out o --label-fraction half", "1/16"),
         ("gkd-segment train --encoder e --data d --out o --teacher t", "needs --unfreeze"),
         ("gkd-segment eval --model {cache} --data {scenes}", "holds no model"),
+        ("gkd-segment predict --model a --model b --images i --out o", "--model takes one value"),
+        ("gkd-distill --cache {cache} --steps 1 --steps 2", "given as 1 and as 2"),
+        ("gkd-distill --cache {cache} --warm-start --no-warm-start", "--warm-start takes one value"),
+        ("gkd run own-data --set train=a --set train=b", "train is given two values"),
+        ("gkd-segment export --model m --out m.onnx --size 640", "as in 1280x720"),
+        ("gkd-segment export --model m --out m.onnx --size 99999x2", "from 1 to 8192"),
+        ("gkd-segment export --model m --out m.onnx --image-size 64", "--image-size needs --size"),
+        ("gkd-segment export --model m --out m.onnx --int8 --fp16", "not both"),
+        ("gkd-segment bench --model m --size 64x48 --head fast", "needs --encoder"),
+        ("gkd-segment bench --model m --size 64x48", "holds no model"),
+        ("gkd-segment bench --encoder {teacher} --size 64x48 --device gpu", "--device gpu cannot be used"),
         ("gkd report {scenes}", "is not a run"),
         ("gkd run gta5-f2", "Did you mean"),
     ],

@@ -1,1 +1,1 @@
-"""Sliding-window inference, metrics and pictures."""
+"""Inference on whole images and in windows, with its metrics, its cost and its pictures."""

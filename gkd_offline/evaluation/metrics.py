@@ -36,6 +36,8 @@ class Confusion:
             "miou": sum(scored) / len(scored) if scored else None,
             "iou": dict(zip(self.names, iou, strict=True)),
             "pixel_accuracy": float(100 * hits.sum() / matrix.sum()) if scored else None,
+            # A row for each true class. With a class map, a last column counts predictions that it leaves out.
+            "confusion": matrix[:, [*range(len(self.names)), *[IGNORE] * bool(matrix[:, IGNORE].any())]].tolist(),
         }
 
 

@@ -27,10 +27,16 @@ def _components(patches: Tensor) -> Tensor:
     return torch.nn.functional.pad(left, (0, 3 - left.shape[-1])) * patches.shape[1] ** 0.5
 
 
-def overlay(image: Image.Image, labels: NDArray[np.uint8], classes: Classes) -> Image.Image:
-    """The classes' colours, half transparent, over an image. Ignored pixels go dark."""
+def with_palette(labels: NDArray[np.uint8], classes: Classes) -> Image.Image:
+    """A picture whose values are the classes' indices and whose colours are theirs. Unlabelled pixels are black."""
     palette = np.zeros((IGNORE + 1, 3), np.uint8)
     palette[: len(classes.names)] = classes.palette()
-    coloured = Image.fromarray(labels)
-    coloured.putpalette(palette.tobytes())
+    picture = Image.fromarray(labels)
+    picture.putpalette(palette.tobytes())
+    return picture
+
+
+def overlay(image: Image.Image, labels: NDArray[np.uint8], classes: Classes) -> Image.Image:
+    """(H, W) classes or (H, W, 3) colours, half transparent, over an image."""
+    coloured = with_palette(labels, classes) if labels.ndim == 2 else Image.fromarray(labels)
     return Image.blend(image, coloured.resize(image.size, Image.Resampling.NEAREST).convert("RGB"), 0.55)

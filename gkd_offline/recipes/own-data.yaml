@@ -1,4 +1,6 @@
-description: Your own images and masks, from folders to ONNX. Set images, train and test.
+description: >-
+  Your own images and masks, from folders to ONNX. The report compares the model with its teacher and
+  with the same student undistilled. Set images, train and test.
 vars:
   images: data/unlabelled
   train: data/train
@@ -20,9 +22,19 @@ stages:
     run: segment
     encoder: $encoder
     data: $train
+  rival:
+    run: segment
+    data: $train
+    variants:
+      teacher: {encoder: $teacher}
+      undistilled: {encoder: $student}
   scores:
     run: eval
     model: $model
+    data: $test
+  rival_scores:
+    run: eval
+    model: $rival
     data: $test
   onnx:
     run: export

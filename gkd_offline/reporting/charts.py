@@ -1,4 +1,4 @@
-"""The report's line charts."""
+"""The report's charts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from gkd_offline.reporting.findings import Findings
 from gkd_offline.training.record import read_metrics, read_run
 
-WIDTH, HEIGHT = 420, 200
+WIDTH, HEIGHT = 360, 200
 _CURVES = {
     ("distill", "loss"): "Distillation loss",
     ("distill", "held_out_error"): "Feature error on held-out images",
@@ -26,6 +26,14 @@ def _ticks(low: float, high: float) -> list[float]:
     return [step * number for number in range(first, max(first + 1, math.ceil(high / step)) + 1)]
 
 
+def _y_at(value: float, ticks: list[float]) -> float:
+    return round(HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
+
+
+def _y_ticks(ticks: list[float]) -> list[tuple[float, str]]:
+    return [(_y_at(value, ticks), f"{value:.4g}") for value in ticks]
+
+
 def _line_chart(title: str, series: Mapping[str, Series]) -> dict[str, Any]:
     """Ticks and polylines in a WIDTH x HEIGHT box, for the template to draw."""
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
@@ -34,14 +42,32 @@ def _line_chart(title: str, series: Mapping[str, Series]) -> dict[str, Any]:
     def x_at(value: float) -> float:
         return round(WIDTH * value / across[-1], 1)
 
-    def y_at(value: float) -> float:
-        return round(HEIGHT * (up[-1] - value) / (up[-1] - up[0]), 1)
-
     return {
         "title": title,
         "x_ticks": [(x_at(value), f"{value:g}") for value in across],
-        "y_ticks": [(y_at(value), f"{value:.4g}") for value in up],
-        "lines": {name: [(x_at(x), y_at(y)) for x, y in points] for name, points in series.items()},
+        "y_ticks": _y_ticks(up),
+        "lines": {name: [(x_at(x), _y_at(y, up)) for x, y in points] for name, points in series.items()},
+    }
+
+
+def trade_off_chart(title: str, points: Mapping[int, tuple[float, float]]) -> dict[str, Any]:
+    """Numbered (milliseconds, mIoU) points, with time on a logarithmic axis, and those that no other beats on both."""
+    times, scores = zip(*points.values(), strict=True)
+    rounds = [factor * 10.0**power for power in range(-4, 9) for factor in (1, 2, 5)]
+    first, last = max(t for t in rounds if t < min(times) / 1.1), min(t for t in rounds if t > max(times) * 1.1)
+    across, up = [t for t in rounds if first <= t <= last], _ticks(max(0, min(scores) - 1), min(100, max(scores) + 1))
+
+    def x_at(time: float) -> float:
+        return round(WIDTH * math.log(time / first) / math.log(last / first), 1)
+
+    places = {number: (x_at(time), _y_at(miou, up)) for number, (time, miou) in points.items()}
+    unbeaten = [n for n, (time, miou) in points.items() if not any(t <= time and m > miou for t, m in points.values())]
+    return {
+        "title": title,
+        "x_ticks": [(x_at(time), f"{time:g}") for time in across[:: 1 + len(across) // 9]],
+        "y_ticks": _y_ticks(up),
+        "points": places,
+        "frontier": sorted(places[number] for number in unbeaten),
     }
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,21 @@ from safetensors.numpy import load_file
 
 from gkd_offline.data.checks import read_pair
 from gkd_offline.data.class_map import read_class_map
-from gkd_offline.data.datasets import open_datasets
-from gkd_offline.data.description import Protocol
+from gkd_offline.data.datasets import Dataset, open_datasets
+from gkd_offline.data.description import scaled
+from gkd_offline.data.discovery import sample
 from gkd_offline.errors import GkdError
 from gkd_offline.evaluation.pictures import overlay
-from gkd_offline.evaluation.predictor import load_model
+from gkd_offline.evaluation.predictor import Predictor
+from gkd_offline.own_code import Part
 from gkd_offline.reporting.findings import Findings
+from gkd_offline.reporting.scores import Score
+from gkd_offline.reporting.tables import Table
 from gkd_offline.training.record import PICTURES
 
 log = logging.getLogger(__name__)
 MOST_PICTURED = 12
-THUMBNAIL = (512, 256)
+THUMBNAIL = 512
 
 
 def _embedded(image: Image.Image, kind: str = "jpeg") -> str:
@@ -45,38 +50,38 @@ def feature_gallery(findings: Findings, count: int) -> dict[str, list[dict[str, 
     return shown
 
 
-def prediction_gallery(findings: Findings, count: int) -> dict[str, Any]:
+def prediction_gallery(table: Table, count: int, code: Sequence[Part]) -> dict[str, Any]:
     """For each domain, rows of an image, its labels, and the first model of each group."""
     galleries: dict[str, Any] = {}
-    for label, ((model, domains), *_) in list(findings.groups.items())[: MOST_PICTURED if count else 0]:
+    for row in table.rows[: MOST_PICTURED if count else 0]:
         try:
-            if model is not None:
-                _add_model(galleries, label, model, domains, count)
-        except GkdError as error:  # The scores outlive their data.
-            log.warning("No pictures for %s: %s", label, error)
+            predictor = table.predictor(row, code)
+            for column, (score, *_) in row.scores.items():
+                _add_pictures(galleries, table.columns[column].title, row.label, predictor, score, count)
+        except (GkdError, OSError) as error:  # The scores outlive their data.
+            log.warning("No pictures for %s: %s", row.label, error)
     return galleries
 
 
-def _add_model(galleries: dict[str, Any], label: str, model: Path, domains: dict[str, Any], count: int) -> None:
-    predictor = load_model(model)
-    for name, domain in domains.items():
-        class_file = domain["classes"] and Path(domain["classes"])
-        class_map = read_class_map(Path(domain["class_map"]) if domain.get("class_map") else None)
-        options = class_file, domain["ignore_label"], predictor.class_list, predictor.card.ignore_label, class_map
-        datasets = open_datasets(domain["data"], "val", *options)
-        classes = class_map.classes if class_map else predictor.class_list
-        data = next((data for data in datasets if name.endswith(data.name.rpartition("/")[2])), datasets[0])
-        pairs = data.pairs[:: max(1, len(data.pairs) // count)][:count]
-        key = list(zip(classes.names, classes.palette(), strict=True))
-        gallery = galleries.setdefault(name, {"data": domain["data"], "key": key, "rows": [[] for _ in pairs]})
-        for pair, row in zip(pairs, gallery["rows"] if gallery["data"] == domain["data"] else (), strict=False):
-            image, labels = read_pair(pair, data.labels)
-            prepared = predictor.prepare(
-                image, Protocol(domain["protocol"]["short_side"], domain["protocol"]["long_side"])
-            )
-            image.thumbnail(THUMBNAIL)
-            if not row:
-                row += [(pair.image.name, _embedded(image)), ("labels", _embedded(overlay(image, labels, classes)))]
-            predicted = predictor.segment(prepared)
-            predicted = class_map.indices(predictor.classes)[predicted] if class_map else predicted
-            row.append((label, _embedded(overlay(image, predicted, classes))))
+def _reopened(score: Score, predictor: Predictor) -> Dataset:
+    class_file, class_map = (Path(score[key]) if score.get(key) else None for key in ("classes", "class_map"))
+    known = predictor.class_list, predictor.card.ignore_label
+    datasets = open_datasets(score["data"], "val", class_file, score["ignore_label"], *known, read_class_map(class_map))
+    return next((data for data in datasets if score["name"].endswith(data.name.rpartition("/")[2])), datasets[0])
+
+
+def _add_pictures(
+    galleries: dict[str, Any], title: str, label: str, predictor: Predictor, score: Score, count: int
+) -> None:
+    data = _reopened(score, predictor)
+    pairs, classes = sample(data.pairs, count), data.classes
+    key = list(zip(classes.names, classes.palette(), strict=True))
+    gallery = galleries.setdefault(title, {"key": key, "rows": [[] for _ in pairs]})
+    for pair, row in zip(pairs, gallery["rows"], strict=False):
+        image, labels = read_pair(pair, data.labels)
+        small = image.resize(scaled(image.size, min(1, THUMBNAIL / max(image.size))), Image.Resampling.BILINEAR)
+        if not row:
+            row += [(pair.image.name, _embedded(small)), ("labels", _embedded(overlay(small, labels, classes)))]
+        predicted = predictor.segment(predictor.prepare(image, predictor.protocol(data.ref), small.size))
+        predicted = data.class_map.indices(predictor.classes)[predicted] if data.class_map else predicted
+        row.append((label, _embedded(overlay(small, predicted, classes))))

@@ -9,6 +9,7 @@ from torchmetrics.functional.classification import multiclass_jaccard_index
 
 from gkd_offline.data.kinds import kinds
 from gkd_offline.data.meanings import make_labels
+from gkd_offline.evaluation.bands import best_class, labels_at
 from gkd_offline.evaluation.metrics import Confusion
 from gkd_offline.evaluation.windows import Mosaic, window_starts
 from tests.helpers import save_image
@@ -38,11 +39,20 @@ def test_strips_give_what_whole_score_maps_would(scales, size, flip, stride):
             total = total + F.interpolate((scores / cover)[None, :, :height, :width], size, mode="bilinear")[0].flip(
                 mirror
             )
-    mosaic = Mosaic(images, flip, size[::-1], 3, 8, stride)
+    mosaic = Mosaic(images, flip, size[::-1], best_class, 8, stride)
     finished = [mosaic.add(window, model(pixels)) for window, pixels in mosaic.windows()]
     assert finished == [False] * (len(finished) - 1) + [True]
-    chosen = total.gather(0, torch.from_numpy(mosaic.labels).long()[None])[0]
+    chosen = total.gather(0, torch.from_numpy(mosaic.result).long()[None])[0]
     torch.testing.assert_close(chosen, total.amax(0), atol=1e-3, rtol=0)
+
+
+@given(SIZES, SIZES, st.sampled_from([2, 19, 255]))
+def test_labels_at_any_size_are_those_of_torchs_resize(coarse, size, classes):
+    scores = torch.randn(classes, *coarse, generator=torch.Generator().manual_seed(0))
+    resized = F.interpolate(scores[None], size, mode="bilinear")[0]
+    chosen = resized.gather(0, torch.from_numpy(labels_at(scores, size[::-1])).long()[None])[0]
+    torch.testing.assert_close(chosen, resized.amax(0), atol=1e-4, rtol=0)
+    assert np.array_equal(best_class(scores.round()), scores.round().argmax(0))  # Ties go to the first.
 
 
 def test_the_papers_windows():

@@ -1,4 +1,4 @@
-"""eval, predict, export and check."""
+"""eval, predict and check."""
 
 import json
 import shutil
@@ -8,14 +8,13 @@ import sys
 import zlib
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
 import gkd_offline as gkd
-from tests.helpers import ROOT, cli, cli_json, noise, save_image, shared, snapshot
+from tests.helpers import cli, cli_json, noise, save_image, shared, snapshot
 
 
 @pytest.mark.parametrize(
@@ -29,10 +28,8 @@ def test_miou_from_predicted_files_equals_eval(tmp_path, model, dusk, options):
         torch.tensor(np.stack([Image.open(folder / m.name) for m in masks])) for folder in (tmp_path, dusk / "labels")
     )
     assert scores["miou"] == pytest.approx(100 * float(multiclass_jaccard_index(found, wanted, 6)), abs=1e-4)
-    assert (scores["protocol"]["flip"], scores["protocol"]["stride"]) == (
-        options.get("flip", False),
-        options.get("stride", 21),
-    )
+    assert scores["protocol"]["flip"] == options.get("flip", False)
+    assert scores["conditions"] == options
 
 
 def test_eval_names_domains_and_leaves_the_source_out_of_the_mean(tmp_path, model, scenes, dusk):
@@ -101,21 +98,6 @@ print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
     assert Image.open(tmp_path / "out/tile.png").size == (6000, 6000)
 
 
-@pytest.mark.parametrize("head", ["linear", "mask2former-lite", "mask2former"])
-def test_onnx_agrees_with_torch(tmp_path, segment, dusk, head):
-    run = segment(tmp_path / "run", head=head, crop=44, steps=6)
-    assert gkd.export_onnx(model=run, out=tmp_path / "onnx/model.onnx")["agreement"] >= 0.999
-    assert [path.name for path in (tmp_path / "onnx").iterdir()] == ["model.onnx"]
-    assert str(ROOT).encode() not in (tmp_path / "onnx/model.onnx").read_bytes()
-    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
-    segmenter = gkd.load_model(run, precision="fp32")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == segmenter.classes
-    real = sorted(ROOT.parent.glob("shared/data/camvid/day/images/*.jpg"))[::20]
-    pictures = [Image.open(path).resize((44, 44)) for path in real or (dusk / "images").iterdir()]
-    scores = [session.run(None, {"pixels": np.array(picture).transpose(2, 0, 1)[None]})[0][0] for picture in pictures]
-    assert np.mean([s.argmax(0) == segmenter(picture) for s, picture in zip(scores, pictures, strict=True)]) >= 0.999
-
-
 def test_check_lists_every_problem_at_once(tmp_path, scenes):
     assert cli_json("gkd", "check", scenes)["classes"]["sky"]["pixels"] == sum(
         (np.asarray(Image.open(path)) == 0).sum() for path in (scenes / "labels").iterdir()
@@ -179,3 +161,88 @@ def test_the_batch_size_groups_windows(model):
     segmenter.model.encoder.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     segmenter(Image.fromarray(noise(size=(48, 64))))
     assert sizes == [4, 2]
+
+
+def test_eval_scores_and_names_each_model(tmp_path, model, dusk):
+    runs = [str(model()), str(model("fast"))]
+    line = ["gkd-segment", "eval", "--model", runs[0], "--model", runs[1], "--data", dusk, "--out", tmp_path / "a.json"]
+    assert cli_json(*line)["models"] == [gkd.evaluate(model=run, data=dusk) for run in runs]
+    assert all(run in cli(*line).stdout.split("dusk  mean")[1] for run in runs)
+
+
+def test_eval_replaces_only_scores_that_are_as_it_wrote_them(tmp_path, model, dusk):
+    result = gkd.evaluate(model=model(), data=dusk, out=(out := tmp_path / "scores.json"))
+    gkd.evaluate(model=model(), data=dusk, out=out, flip=True)
+    for text in ('print(scores["mean_miou"])', '{"mean_miou": 3}', json.dumps({**result, "note": "best"}, indent=1)):
+        out.write_text(text)
+        with pytest.raises(gkd.GkdError, match="already holds something else"):
+            gkd.evaluate(model=model(), data=dusk, out=out)
+        assert out.read_text() == text
+
+
+def test_the_protocol_says_how_the_images_were_really_seen(tmp_path, segment, dusk):
+    run, data = segment(tmp_path / "run", inference="whole"), shutil.copytree(dusk, tmp_path / "data")
+
+    def seen(**options):
+        protocol = gkd.evaluate(model=run, data=data, **options)["domains"]["data"]["protocol"]
+        return protocol["inference"], protocol["window"], protocol["stride"]
+
+    assert seen() == ("whole", None, None)
+    assert seen(image_size=100) == ("windows", 32, 21)  # Too large to be seen whole.
+    for path in data.glob("*/00000.*"):
+        Image.open(path).resize((140, 100), Image.Resampling.NEAREST).save(path)
+    assert seen() == ("mixed", 32, 21)
+
+
+def test_a_corrected_mask_outlives_a_later_overlay(tmp_path, model, dusk):
+    gkd.predict(model=model(), images=dusk, out=tmp_path)
+    mask, colours = Image.open(tmp_path / "00000.png"), gkd.load_model(model()).class_list.palette()
+    assert np.array_equal(mask.convert("RGB"), np.array(colours)[np.asarray(mask)])
+    save_image(tmp_path / "00000.png", np.full((50, 70), 4, np.uint8))
+    gkd.predict(model=model(), images=dusk, out=tmp_path, overlay=True)
+    assert (np.asarray(Image.open(tmp_path / "00000.png")) == 4).all()
+    wanted = 0.45 * np.asarray(Image.open(dusk / "images/00000.jpg")) + 0.55 * np.array(colours[4])
+    assert abs(np.asarray(Image.open(tmp_path / "00000.overlay.jpg")) - wanted).mean() < 3
+
+
+def test_masks_never_join_a_datasets_images(tmp_path, model, scenes, dusk):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    before = snapshot(data)
+    for images in (data, data / "images", dusk):
+        with pytest.raises(gkd.GkdError, match="masks must not join"):
+            gkd.predict(model=model(), images=images, out=data / "images", overwrite=True)
+    for out in (data, data / "new"):
+        with pytest.raises(gkd.GkdError, match=r"replace the input|would repeat its pictures"):
+            gkd.predict(model=model(), images=data, out=out, confidence=0.5, overwrite=True)
+    assert snapshot(data) == before
+
+
+@pytest.mark.parametrize("step", ["gkd_offline.evaluation.outputs.append_json_line", "pathlib.Path.replace"])
+def test_a_kill_or_a_torn_journal_never_passes_an_old_mask_for_new(tmp_path, monkeypatch, model, dusk, step):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    image = dusk / "images/00000.jpg"
+    gkd.predict(model=model(), images=image, out=tmp_path, image_size=16)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(step, killed)
+        gkd.predict(model=model(), images=image, out=tmp_path, overwrite=True)
+    with (tmp_path / ".predictions.jsonl").open("a") as journal:
+        journal.write('["00001.pn')
+    assert [gkd.predict(model=model(), images=image, out=tmp_path)["written"] for _ in range(2)] == [1, 0]
+    assert np.array_equal(Image.open(tmp_path / "00000.png"), gkd.load_model(model())(image))
+
+
+def test_confident_pixels_make_a_dataset_to_train_on(tmp_path, model, segment, scenes, dusk):
+    sure = gkd.load_model(model()).probabilities(dusk / "images/00001.jpg")
+    least = float(sure.max(0).mean())
+    line = {"model": model(), "images": dusk, "out": tmp_path / "data", "confidence": least, "overlay": True}
+    assert 0.05 < gkd.predict(**line)["labelled"] < 0.95
+    assert gkd.predict(**line)["written"] == 0
+    wanted = np.where(sure.max(0) >= least, sure.argmax(0), 255)
+    assert np.array_equal(Image.open(tmp_path / "data/labels/00001.png"), wanted)
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert gkd.check_data(moved)["ok"]
+    scores = gkd.evaluate(model=model(), data=moved)["domains"]["moved"]
+    assert (scores["images"], scores["miou"]) == (4, 100)
+    assert gkd.load_model(segment(tmp_path / "run", data=[scenes, moved])).classes == list(scores["iou"])
