@@ -22,11 +22,12 @@ PAGES = [
     "paper",
     "commands",
     "extending",
+    "deploy",
 ]
 TOY = {
     "BuildSettings": {"size": 32, "patch": 8, "workers": 0},
     "DistillSettings": {"steps": 1, "epochs": None, "batch_size": 2},
-    "SegmentSettings": {"steps": 1, "crop": 32},
+    "SegmentSettings": {"steps": 1, "crop": 32, "blocks": None, "image_size": 32},
 }
 
 

@@ -3,6 +3,7 @@ vars:
   scenes: gkd-demo/scenes
   teacher: dinov2_vits14
   student: deit_tiny_patch16_224
+  blocks: 9
 stages:
   cache:
     run: build
@@ -10,21 +11,22 @@ stages:
     images: $scenes/train
     size: 112
     patch: 14
-    views: 4
+    views: 2
   encoder:
     run: distill
     cache: $cache
     student: $student
-    steps: 150
+    steps: 60
     batch_size: 16
   model:
     run: segment
     data: $scenes/train
-    head: mask2former-lite
+    head: fast
     crop: 112
     patch: 14
-    steps: 300
+    steps: 100
     variants:
+      cut-teacher-with-cache: {encoder: $teacher, blocks: $blocks, cache: $cache}
       distilled: {encoder: $encoder}
       undistilled: {encoder: $student}
   scores:

@@ -140,6 +140,8 @@ def _step(
 
     kind = recipe.stages[name].kind
     options = {key: resolve(key, value) for key, value in values.items() if value is not None}
+    if kind == "eval" and isinstance(options.get("model"), list):
+        raise GkdError(f"{recipe.name}, stage {name}: give one model. To score several, make each a variant.")
     if kind in ("distill", "segment"):  # A seed carries on to the training that follows it.
         for parent in parents.values():
             if parent.kind in ("distill", "segment"):

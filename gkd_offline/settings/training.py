@@ -21,7 +21,7 @@ class Operation(Loading):
     micro_batch: int | None = Field(None, ge=1)
     """Images in one forward pass; gradients accumulate. Default: what fits in memory."""
     compile: bool | None = None
-    """Compile the encoder's blocks. Default: on CUDA, for runs of 1,000 steps or more."""
+    """Compile repeated layers, such as the encoder's blocks. Default: on CUDA, from 1,000 steps."""
     checkpoint_minutes: float = Field(5, ge=0)
     """Time between checkpoints."""
     tracker: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Many] = ()

@@ -42,7 +42,6 @@ def fit(
         trainer.train()
         history = read_metrics(run.folder)
         if setback := method.setback(history):
-            trainer.save()
             if accelerator.is_main_process:
                 method.save(run.folder / REJECTED, history)
             raise GkdError(

@@ -127,9 +127,6 @@ def test_every_shipped_recipe_runs_to_its_report_at_toy_size(home, layouts, teac
         "build.size=32",
         "build.patch=8",
         "build.workers=0",
-        "distill.epochs=null",
-        "distill.steps=1",
-        "distill.batch_size=2",
         "segment.steps=1",
         "segment.crop=32",
         "segment.image_size=24",
@@ -142,6 +139,7 @@ def test_every_shipped_recipe_runs_to_its_report_at_toy_size(home, layouts, teac
         if name == "camvid"
         else ["build.views=1"]
     )
+    toy += ["blocks=1"] if name == "small-model" else ["distill.epochs=null", "distill.steps=1", "distill.batch_size=2"]
     students = {"student": student, "best_student": student, "cnn": student, "candidates": [str(student)]}
     overrides = data_overrides(name, layouts, teacher=teacher, **students, **own)
     result = gkd.run_recipe(name, out=home / "recipes", set=[*overrides, *toy])
@@ -189,6 +187,19 @@ def test_the_paper_recipes_have_the_papers_settings(tmp_path, layouts, name):
     assert (bool(head.unfreeze), head.warmup_steps, head.weight_decay, head.val_fraction) == (False, 0, 0.05, 0)
 
 
+def test_small_model_needs_only_labels_and_spends_more_on_a_gpu(tmp_path, scenes, dusk, monkeypatch):
+    def steps(on_gpu, *overrides):
+        monkeypatch.setattr("gkd_offline.recipes.recipe._has_gpu", lambda: on_gpu)
+        recipe = read_recipe("small-model", (f"train={scenes}", *overrides))
+        return {step.stage: step.settings for step in expand(recipe, tmp_path, Keys())}
+
+    least, most = steps(False), steps(True, f"images={dusk}", "accurate_steps=7")
+    assert list(least) == ["labelled_cache", "quick", "accurate"]
+    assert (len(least["quick"].cache), len(most["quick"].cache)) == (1, 2)
+    assert most["quick"].steps > least["quick"].steps
+    assert most["accurate"].steps == 7
+
+
 def test_the_ablations_share_two_caches(tmp_path, layouts):
     kinds = [
         step.kind for step in expand(read_recipe("ablations", data_overrides("ablations", layouts)), tmp_path, Keys())
@@ -202,6 +213,7 @@ def test_the_demo_says_that_it_is_synthetic(tmp_path, teacher, student):
         f"student={student}",
         "distill.steps=1",
         "segment.steps=1",
+        "blocks=1",
         "build.limit=4",
         "eval.image_size=32",
     ]

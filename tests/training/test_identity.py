@@ -78,7 +78,7 @@ def test_curing_a_corrupt_pair_leaves_the_others_in_their_roles(tmp_path, segmen
     monkeypatch.setattr(Segmentation, "tidy", lambda method, _: seen.append(method))
     segment(segment(tmp_path / "run", **options), **options)
     (method,) = seen
-    assert {os.path.relpath(pair.image, options["data"]) for pair, _ in method.crops.samples} == train
+    assert {os.path.relpath(pair.image, options["data"]) for pair, *_ in method.crops.samples} == train
     assert {os.path.relpath(pair.image, options["data"]) for pair in method.val[0].pairs} == val
 
 

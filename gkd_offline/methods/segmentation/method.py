@@ -22,7 +22,7 @@ from gkd_offline.methods.segmentation.crops import CropMaker, labels_of
 from gkd_offline.methods.segmentation.probing import probe
 from gkd_offline.methods.segmentation.teaching import CacheTeaching, LiveTeaching
 from gkd_offline.progress import is_first_process
-from gkd_offline.settings.tools import InferenceSettings
+from gkd_offline.settings.tools import Inferring
 from gkd_offline.settings.training import SegmentSettings
 from gkd_offline.training.checkpoint import load_state, read_notes, save_state
 from gkd_offline.training.method import Method, Metrics, Treatment
@@ -91,9 +91,7 @@ class Segmentation(Method):
         return self.validate(0, folder) if self.start.probes or self.start.is_trained else {}
 
     def _score(self) -> float:
-        options = InferenceSettings(
-            model=Path(), precision=self.settings.precision, image_size=self.settings.image_size
-        )
+        options = Inferring(precision=self.settings.precision, image_size=self.settings.image_size)
         return fmean(score(Predictor(self.segmenter, options), data, show=False)["miou"] for data in self.val)
 
     def validate(self, step: int, folder: Path) -> Metrics:
