@@ -38,10 +38,15 @@ def _show_stages(result: Result) -> None:
     for stage in result["stages"]:
         domains = stage.get("result", {}).get("domains", {})
         scores = ", ".join(f"{name} {domain['miou']:.1f}" for name, domain in domains.items())
+        if "val_miou" in stage.get("result", {}):
+            scores = f"validation {stage['result']['val_miou']:.1f}"
         rows.append(
             [stage["label"], stage["status"], human_bytes(stage["bytes"]), human_time(stage["seconds"]), scores]
         )
     show_table(rows)
+    for stage in result["stages"]:
+        if stage["kind"] == "segment" and "result" in stage:
+            click.echo(f"Model {stage['label']}: {stage['folder']}")
     for key in ("note", "report"):
         if key in result:
             click.echo(f"{key.capitalize()}: {result[key]}")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
@@ -81,6 +82,7 @@ def make_command(
             # Before torch loads, so that a typing mistake is told at once.
             checked = click.get_current_context().obj = settings.parse(_given(options, settings))
             keep_freed_memory()
+            warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # We have a limit of our own.
             with contextlib.redirect_stdout(sys.stderr):
                 result = getattr(gkd_offline, function).run(checked)
         except (GkdError, OSError) as error:
