@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from graphlib import TopologicalSorter
+from itertools import compress
 
 import torch
 
@@ -31,14 +32,23 @@ def backward(loss, inputs=None):
             if wanted is None or id(node.variable) in wanted:
                 _accumulate(node.variable, gradients[0])
             continue
-        call = node.apply if isinstance(node, torch.autograd.function.BackwardCFunction) else node
-        results = call(*(gradients.get(slot) for slot in range(len(node._input_metadata))))
-        results = results if isinstance(results, tuple) else (results,)
-        for (producer, slot), result in zip(node.next_functions, results, strict=False):
+        for (producer, slot), result in _passed_on(node, gradients):
             if producer is not None and result is not None:
                 expected, sums = producer._input_metadata[slot], arrived[producer]
                 result = result.sum_to_size(expected.shape).to(expected.dtype)
                 sums[slot] = sums[slot] + result if slot in sums else result
+
+
+def _passed_on(node, gradients):
+    """Each of a node's edges, with its gradient."""
+    is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+    results = (node.apply if is_python else node)(*map(gradients.get, range(len(node._input_metadata))))
+    results = results if isinstance(results, tuple) else (results,)
+    if not is_python:
+        return zip(node.next_functions, results, strict=True)
+    # It also answers for the arguments that are not tensors, which have no edge.
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    return zip(edges, compress(results, node.needs_input_grad), strict=True)
 
 
 def _accumulate(leaf, gradient):

@@ -1,6 +1,6 @@
 """Multi-scale deformable attention.
 
-Each query and head averages a few bilinear samples of the value maps. A GPU and ONNX do that with
+Each query and head averages a few bilinear samples of the value maps. A GPU, the compiler and ONNX do that with
 `grid_sample`. On a CPU it is several times faster as a sparse product: a weighted sum of table rows.
 """
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor, nn
 
+from gkd_offline.devices.casting import lowered
 from gkd_offline.devices.runtime import full_precision
 from gkd_offline.encoders.encoder import Grid
 from gkd_offline.heads.mask2former.levels import Levels
@@ -27,13 +28,17 @@ def sample_grids(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: 
     level with centres at whole numbers. weights (B, Q, H, L, P). Returns (B, Q, H, D).
     """
     batch, _, heads, _ = values.shape
-    parts = []
-    for level, (maps, (h, w)) in enumerate(zip(values.split([h * w for h, w in grids], 1), grids, strict=True)):
-        maps = maps.permute(0, 2, 3, 1).flatten(0, 1).unflatten(-1, (h, w))
-        x, y = (where[:, :, :, level].transpose(1, 2).flatten(0, 1) + 0.5).unbind(-1)
-        grid = torch.stack([x * (2 / w), y * (2 / h)], -1) - 1
-        share = weights[:, :, :, level].transpose(1, 2).flatten(0, 1)
-        parts.append((F.grid_sample(maps, grid, align_corners=False) * share[:, None]).sum(-1))
+    # In grid_sample's units, from -1 to 1: the size of each level's pixels, and the centre of its first.
+    table = torch.tensor([[[2 / w, 2 / h, 1 / w - 1, 1 / h - 1]] for h, w in grids])
+    pitch, first = table.to(where.device, non_blocking=True).chunk(2, -1)
+    unit = torch.addcmul(first, where, pitch)
+    values = values.permute(0, 2, 3, 1).to(where.dtype, memory_format=torch.contiguous_format)
+    maps = values.flatten(0, 1).split([h * w for h, w in grids], -1)
+    spots, shares = (part.movedim((3, 2), (0, 2)).flatten(1, 2).unbind() for part in (unit, weights))
+    parts = [
+        (F.grid_sample(level.unflatten(-1, grid), spot, align_corners=False) * share[:, None]).sum(-1)
+        for level, grid, spot, share in zip(maps, grids, spots, shares, strict=True)
+    ]
     return sum(parts[1:], parts[0]).unflatten(0, (batch, heads)).permute(0, 3, 1, 2)
 
 
@@ -84,7 +89,7 @@ def sample_rows(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: T
     """The same result as `sample_grids`, on a CPU."""
     batch, queries, heads, _, points, _ = where.shape
     # A border of zeros, one wide before and two after, holds every corner of a clamped sample.
-    levels = zip(values.transpose(1, 2).split([h * w for h, w in grids], 2), grids, strict=True)
+    levels = zip(values.float().transpose(1, 2).split([h * w for h, w in grids], 2), grids, strict=True)
     padded = [F.pad(maps.unflatten(2, grid), (0, 0, 1, 2, 1, 2)).flatten(2, 3) for maps, grid in levels]
     tables = torch.cat(padded, 2)
     height, width = torch.tensor(grids, dtype=torch.int32).repeat_interleave(points, 0).T.contiguous()
@@ -121,13 +126,14 @@ class DeformableAttention(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, levels: Levels) -> Tensor:
         """(B, S, C) tokens of all levels attend to themselves."""
+        tokens = lowered(tokens)
         query = tokens + positions
         values = self.value(tokens).unflatten(-1, (self.shape[0], -1))
         offsets = self.offsets(query).unflatten(-1, (*self.shape, 2))
         weights = self.weights(query).unflatten(-1, (self.shape[0], -1))
-        sparse_is_faster = tokens.device.type == "cpu" and not torch.compiler.is_exporting()
+        sparse_is_faster = tokens.device.type == "cpu" and not torch.compiler.is_compiling()
         sample = sample_rows if sparse_is_faster else sample_grids
         with full_precision(tokens.device):
-            weights = weights.float().softmax(-1).unflatten(-1, self.shape[1:])
-            sampled = sample(values.float(), levels.grids, levels.centres + offsets.float(), weights)
+            weights = weights.softmax(-1, dtype=torch.float32).unflatten(-1, self.shape[1:])
+            sampled = sample(values, levels.grids, levels.centres + offsets, weights)
         return self.out(sampled.flatten(2))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gkd_offline.devices.casting import with_weights_cast
 from gkd_offline.devices.runtime import full_precision
 from gkd_offline.encoders.encoder import Features, resize_map
 from gkd_offline.heads.head import EncoderShape, Head, Labels
@@ -28,8 +29,8 @@ class Mask2Former(Head):
         self.query_decoder = QueryDecoder(self.size, classes)
 
     def forward(self, features: Features) -> MaskPrediction:
-        pixels, tokens, levels = self.pixel_decoder(features.maps, features.grid)
-        classes, embeddings = self.query_decoder(pixels, tokens, levels)
+        pixels, tokens, levels = with_weights_cast(self.pixel_decoder, features.maps, features.grid)
+        classes, embeddings = with_weights_cast(self.query_decoder, pixels, tokens, levels)
         return MaskPrediction(classes, embeddings, pixels)
 
     def scores(self, output: MaskPrediction) -> Tensor:

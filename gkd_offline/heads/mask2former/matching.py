@@ -1,4 +1,6 @@
-"""Hungarian matching of queries to the classes in each image, for all decoder layers at once."""
+"""Hungarian matching of queries to the classes in each image, for all images and decoder layers at once."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -6,42 +8,50 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from gkd_offline.devices.runtime import full_precision
+from gkd_offline.heads.mask2former.prediction import MaskPrediction
+from gkd_offline.heads.mask2former.targets import Targets, sample_points
+
 CLASS_WEIGHT, MASK_WEIGHT, DICE_WEIGHT = 2.0, 5.0, 5.0
-
-
-def sample_points(maps: Tensor, points: Tensor) -> Tensor:
-    """Bilinear samples of (B, C, H, W) maps at (B, P, 2) points in the unit square: (B, C, P)."""
-    return F.grid_sample(maps, 2 * points[:, :, None] - 1, align_corners=False)[..., 0]
 
 
 def dice(overlap: Tensor, predicted: Tensor, wanted: Tensor) -> Tensor:
     return 1 - (2 * overlap + 1) / (predicted + wanted + 1)
 
 
-def matching_cost(probabilities: Tensor, logits: Tensor, targets: Tensor, valid: Tensor) -> Tensor:
-    """The (Q, T) cost of giving each target to each query.
+@torch.no_grad()
+def match(prediction: MaskPrediction, targets: Targets, points: int) -> Tensor:
+    """The (B, T, L) query of each target in each layer. It is Q for padding, and for a target that got none."""
+    classes, embeddings, features = prediction
+    where = torch.stack([torch.rand(points, 2, generator=own, device=features.device) for own in targets.generators])
+    where = 2 * where - 1
+    # Sampling the features once gives every layer's masks at those points.
+    features = sample_points(features.float(), where).to(features.dtype)
+    wanted, valid = sample_points(targets.masks, where), targets.valid_at(where)
+    # A GPU takes all layers in one go. A CPU is faster with one at a time, which stays in its cache.
+    together = embeddings.split(embeddings.shape[1] if embeddings.is_cuda else 1, 1)
+    costs = torch.cat([_mask_costs(part.flatten(1, 2) @ features, wanted, valid) for part in together], 1)
+    chances = classes.float().softmax(-1).take_along_dim(targets.classes[:, None, None], -1)
+    return _assign(costs.view_as(chances) - CLASS_WEIGHT * chances, targets.counts)
 
-    probabilities (Q, T) of the targets' classes. logits (Q, P), targets (T, P) and the weights valid (P)
-    are at the same points.
-    """
-    weighted = torch.cat([targets * valid, valid[None]]).T
-    # BCE(x, y) = softplus(x) - x * y, so every pair's loss comes from one sum and one product.
-    bce = ((F.softplus(logits) @ valid)[:, None] - logits @ weighted[:, :-1]) / valid.sum().clamp(min=1)
-    sums = logits.sigmoid() @ weighted
-    overlap = dice(sums[:, :-1], sums[:, -1:], weighted[:, :-1].sum(0))
-    return MASK_WEIGHT * bce + DICE_WEIGHT * overlap - CLASS_WEIGHT * probabilities
+
+def _mask_costs(logits: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
+    """(B, Q, T), from logits (B, Q, P), targets (B, T, P) and the weights valid (B, 1, P) at the same points."""
+    with full_precision(logits.device):
+        logits, weighted = logits.float(), torch.cat([wanted * valid, valid], 1).mT
+        areas = weighted.sum(1, keepdim=True)
+        # BCE(x, y) = softplus(x) - x * y, so every pair's loss comes from two products.
+        bce = (F.softplus(logits) @ valid.mT - logits @ weighted[..., :-1]) / areas[..., -1:].clamp(min=1)
+        sums = logits.sigmoid() @ weighted
+        return MASK_WEIGHT * bce + DICE_WEIGHT * dice(sums[..., :-1], sums[..., -1:], areas[..., :-1])
 
 
-def assign(costs: list[Tensor]) -> list[Tensor]:
-    """For each image's (L, Q, T) costs, the (2, L, min(Q, T)) matched queries and targets.
-
-    This is the training step's one wait for the device.
-    """
-    sizes = [cost.shape[-1] for cost in costs]
-    joined = torch.cat(costs, -1).nan_to_num(1e6, 1e6, -1e6).cpu()
-    matches = [
-        np.array([linear_sum_assignment(layer) for layer in cost.numpy()]).swapaxes(0, 1)
-        for cost in joined.split(sizes, -1)
-    ]
-    moved = torch.from_numpy(np.concatenate(matches, -1)).to(costs[0].device, non_blocking=True)
-    return list(moved.split([match.shape[-1] for match in matches], -1))
+def _assign(costs: Tensor, counts: Sequence[int]) -> Tensor:
+    """From (B, L, Q, T) costs. This is the training step's one wait for the device."""
+    table = costs.nan_to_num(1e6, 1e6, -1e6).cpu().numpy()
+    batch, layers, queries, most = table.shape
+    matched = np.full((batch, most, layers), queries)
+    for image, layer in np.ndindex(batch, layers):
+        query, target = linear_sum_assignment(table[image, layer, :, : counts[image]])
+        matched[image, target, layer] = query
+    return torch.from_numpy(matched).to(costs.device, non_blocking=True)

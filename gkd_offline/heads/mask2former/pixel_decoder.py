@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gkd_offline.devices.casting import lowered
 from gkd_offline.encoders.encoder import Grid, as_map, as_tokens, resize_map
 from gkd_offline.heads.mask2former.deformable import DeformableAttention
 from gkd_offline.heads.mask2former.levels import Levels, levels_of
@@ -58,7 +59,7 @@ class PixelDecoder(nn.Module):
         inputs = zip(self.inputs, maps[:0:-1], levels.grids, strict=True)
         tokens = torch.cat([as_tokens(adapt(level, size)) for adapt, level, size in inputs], 1)
         places = zip(levels.positions.split(levels.counts), self.level_embed, strict=True)
-        positions = torch.cat([position + embedding for position, embedding in places]).to(tokens.dtype)
+        positions = lowered(torch.cat([position + embedding for position, embedding in places]))
         for layer in self.layers:
             tokens = layer(tokens, positions, levels)
         outputs, finest = list(tokens.split(levels.counts, 1)), (FINEST * grid[0], FINEST * grid[1])
