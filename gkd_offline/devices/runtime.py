@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gkd_offline.devices.cards import has_usable_card
 from gkd_offline.settings.base import Precision
 
 if TYPE_CHECKING:
@@ -16,7 +17,11 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if has_usable_card() else "cpu")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_properties(device).name if device.type == "cuda" else device.type
 
 
 def start_accelerator(**options: Any) -> "Accelerator":

@@ -60,6 +60,7 @@ def _answer_for_the_card():
         **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved", "max_memory_allocated"), 0),
         "is_available": True,
         "device_count": 1,
+        "get_arch_list": ["sm_80"],
         "get_device_properties": properties,
         "mem_get_info": (MEMORY, MEMORY),
         "is_current_stream_capturing": False,
