@@ -16,7 +16,7 @@ from gkd_offline.devices.workers import FORKS
 from gkd_offline.errors import GkdError, Interrupted
 from gkd_offline.methods import views
 from gkd_offline.training import signals
-from tests.helpers import same_weights, weights
+from tests.helpers import same_records, same_weights, weights
 
 CPU = torch.device("cpu")
 forks = pytest.mark.skipif(not FORKS, reason="needs forked workers")
@@ -92,6 +92,15 @@ def test_workers_need_no_shared_memory():
         return varied(key)
 
     assert_same_batches(list(load(make, range(7), 2, CPU)), "cpu")
+
+
+def test_threads_build_the_cache_that_forks_build(tmp_path, build, cache, monkeypatch):
+    """As on macOS and Windows, where no process may be started: it would run a script without a guard again."""
+    for module in ("devices.workers", "cache.pool"):
+        monkeypatch.setattr(f"gkd_offline.{module}.FORKS", False)
+    monkeypatch.delattr(os, "fork", raising=False)
+    monkeypatch.delattr(multiprocessing.process.BaseProcess, "start")
+    same_records(build(tmp_path / "threads", masked_views=2, workers=4, batch_size=1), cache, 1e-4)
 
 
 @forks

@@ -128,3 +128,24 @@ def test_the_sparse_sampler_equals_grid_sample_even_far_outside():
     torch.testing.assert_close(
         *(torch.autograd.grad(output.square().sum(), inputs) for output in outputs), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.gpu
+def test_the_loss_of_all_images_at_once_equals_that_of_each_alone(monkeypatch):
+    """A GPU pads the targets. Here the images have none, two, and more than there are queries."""
+    torch.manual_seed(0)
+    pixels = torch.full((3, 32, 32), 255, dtype=torch.uint8)
+    pixels[1, :20], pixels[1, :7], pixels[2, :, :24] = 3, 1, torch.arange(24) // 6
+    parts, rand, found = (torch.randn(3, 2, 3, 5), torch.randn(3, 2, 3, 8), torch.randn(3, 8, 16, 16)), torch.rand, []
+
+    def the_cpus_points(*shape, generator, device):
+        return rand(*shape, generator=torch.Generator().manual_seed(generator.initial_seed() + shape[-2])).to(device)
+
+    monkeypatch.setattr(torch, "rand", the_cpus_points)
+    for device in ("cpu", "cuda"):
+        prediction = MaskPrediction(*(part.to(device, copy=True).requires_grad_() for part in parts))
+        labels = Labels(pixels.to(device), [own[own != 255].unique().long().to(device) for own in pixels], [1, 2, 3])
+        terms = mask_loss(prediction, labels, mask_tally(labels, 3), 300, ignored_as_negative=False)
+        terms["loss"].backward()
+        found.append([value.cpu() for value in (*terms.values(), *(part.grad for part in prediction))])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
