@@ -1,4 +1,4 @@
-"""Autocast's casts, in fewer operations. A model of many small layers keeps a GPU waiting while the host issues them."""
+"""Autocast's casts in fewer operations. Many small layers keep a GPU waiting while the host issues them."""
 
 from typing import Any
 

@@ -39,7 +39,7 @@ def load(make: Callable[[K], B], keys: Iterable[K], workers: int, device: torch.
     allocate = _pinned_allocator(device)
 
     def make_pinned(key: K) -> B:
-        return _map_tensors(lambda tensor: _copy(tensor, allocate), make(key))
+        return map_tensors(lambda tensor: _copy(tensor, allocate), make(key))
 
     # What a fork sends lands in pinned memory as it arrives.
     batches = in_workers(make if forks(workers) else make_pinned, keys, workers, _fitting_ahead(workers), allocate)
@@ -53,14 +53,14 @@ def read_ahead(read: Callable[[K], B], keys: Iterable[K], device: torch.device) 
 
 
 def to_device(batch: B, device: torch.device) -> B:
-    return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
-def _map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _map_tensors(change, item) for key, item in value.items()}
+        return {key: map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_map_tensors(change, item) for item in value]
+        items = [map_tensors(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return change(value) if isinstance(value, Tensor) else value
 
@@ -73,7 +73,7 @@ def _fitting_ahead(workers: int) -> Callable[[Any], int]:
     def ahead(batch: Any) -> int:
         nonlocal largest
         sizes: list[int] = []
-        _map_tensors(lambda tensor: sizes.append(tensor.nbytes), batch)
+        map_tensors(lambda tensor: sizes.append(tensor.nbytes), batch)
         largest = max(largest, sum(sizes))
         return min(2 * workers, max(1, budget // largest))
 
@@ -103,5 +103,5 @@ def _copied_ahead(batches: Generator[B, None, None], device: torch.device) -> Ge
             with torch.cuda.stream(side):
                 moved = to_device(batch, device)
             torch.cuda.current_stream(device).wait_stream(side)
-            _map_tensors(lambda tensor: tensor.record_stream(torch.cuda.current_stream(device)), moved)
+            map_tensors(lambda tensor: tensor.record_stream(torch.cuda.current_stream(device)), moved)
             yield moved

@@ -1,5 +1,7 @@
 """Choosing a micro-batch that fits, from what one forward pass keeps for its backward pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,17 @@ HEADROOM = 1.6
 BYTES_PER_WEIGHT = 18
 
 
+@contextmanager
+def unchanged_buffers(model: nn.Module) -> Iterator[None]:
+    """For a trial pass, which must not count in batch-norm statistics."""
+    buffers = [buffer.clone() for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in zip(model.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+
+
 def kept_bytes(model: nn.Module, batch: Any) -> int:
     """The activations that `model(batch)` keeps alive. The model's buffers are left as they were."""
     storages: dict[int, int] = {}
@@ -22,11 +35,8 @@ def kept_bytes(model: nn.Module, batch: Any) -> int:
         storages[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    buffers = [buffer.clone() for buffer in model.buffers()]
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+    with unchanged_buffers(model), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         model(batch)
-    for buffer, before in zip(model.buffers(), buffers, strict=True):
-        buffer.copy_(before)
     weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     return sum(size for address, size in storages.items() if address not in weights)
 

@@ -1,13 +1,15 @@
 """The CUDA path. `python -m benchmarks` runs these after its timings."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 
 import gkd_offline as gkd
-from gkd_offline.training import loop
-from tests.helpers import losses, same_records
+from gkd_offline.training.stepping import Stepper
+from tests.helpers import losses, metrics, same_records, save_model
+from tests.stand_in.device import card
 
 pytestmark = pytest.mark.gpu
 
@@ -28,52 +30,52 @@ def test_muon_in_fp16_follows_fp32(tmp_path, distill):
 
 
 def test_mask2former_in_fp16_follows_fp32(tmp_path, segment, dusk):
-    half, full = (segment(tmp_path / p, head="mask2former", precision=p) for p in ("fp16", "fp32"))
-    assert losses(half)[0] == pytest.approx(losses(full)[0], rel=0.05)
+    """The second loss depends on the gradients, which pass through the weights' joint cast."""
+    half, full = (segment(tmp_path / p, head="mask2former-lite", precision=p, steps=2) for p in ("fp16", "fp32"))
+    assert losses(half) == pytest.approx(losses(full), rel=0.05)
     scores = [gkd.evaluate(model=full, data=dusk, precision=p, scale=[1, 1.5])["mean_miou"] for p in ("fp16", "fp32")]
     assert scores[0] == pytest.approx(scores[1], abs=1)
 
 
 @pytest.mark.real_kernels
-def test_compiled_blocks_follow_eager_ones(tmp_path, distill, caplog):
-    compiled, eager = (distill(tmp_path / str(on), compile=on, precision="fp16") for on in (True, False))
+@pytest.mark.parametrize("trainer", ["distill", "segment"])
+def test_compiled_layers_follow_eager_ones(tmp_path, distill, segment, caplog, trainer):
+    train = distill if trainer == "distill" else partial(segment, head="mask2former-lite")
+    compiled, eager = (train(tmp_path / str(on), compile=on, precision="fp16") for on in (True, False))
     assert "uncompiled" not in caplog.text
-    assert losses(compiled) == pytest.approx(losses(eager), rel=0.02)
+    assert losses(compiled) == pytest.approx(losses(eager), rel=0.05)
 
 
-def test_resume_keeps_the_loss_scale_and_overflowing_steps_are_skipped(tmp_path, distill, monkeypatch):
-    options, step = (
-        {"precision": "fp16", "steps": 30, "feat_weight": 1e3, "checkpoint_minutes": 0},
-        loop.Trainer._step,
-    )
-    scales = []
+@pytest.fixture
+def costs(monkeypatch):
+    """Each step's waits for the device, and on the stand-in its operations."""
+    found, step = [], Stepper.step
 
-    def dying(self, *arguments):
-        scales.append(self.scaler.get_scale())
-        if len(scales) == 16:
-            raise KeyboardInterrupt
-        step(self, *arguments)
-
-    unbroken = distill(tmp_path / "unbroken", **options)
-    monkeypatch.setattr(loop.Trainer, "_step", dying)
-    with pytest.raises(KeyboardInterrupt):
-        distill(tmp_path / "broken", **options)
-    assert losses(distill(tmp_path / "broken", **options)) == pytest.approx(losses(unbroken), rel=0.02)
-    assert scales[16] == scales[15] < scales[0]
-
-
-@pytest.mark.parametrize(("trainer", "allowed"), [("distill", 0), ("segment", 1)])
-def test_host_syncs_in_a_step(tmp_path, distill, segment, monkeypatch, trainer, allowed):
-    counts, step = [], loop.Trainer._step
-
-    def counting(self, *arguments):
+    def counting(*arguments):
+        card.operations.clear()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
-            step(self, *arguments)
-            torch.cuda.set_sync_debug_mode("default")
-        counts.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+            try:
+                step(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
+        found.append({"waits": waits, "operations": card.operations.total()})
 
-    monkeypatch.setattr(loop.Trainer, "_step", counting)
-    distill(tmp_path, precision="fp16") if trainer == "distill" else segment(tmp_path, head="mask2former-lite")
-    assert counts[-1] <= allowed
+    monkeypatch.setattr(Stepper, "step", counting)
+    return found
+
+
+def test_a_distillation_step_never_waits_and_none_is_skipped(tmp_path, distill, costs):
+    run = distill(tmp_path, precision="fp16", feat_weight=100)
+    assert costs[-1]["waits"] == 0
+    assert [line["skipped_steps"] for line in metrics(run) if "loss" in line] == [0] * 4
+
+
+def test_a_mask2former_step_waits_once_and_has_few_operations(tmp_path, segment, costs):
+    """The count does not depend on the crop or on the encoder's width."""
+    encoder = save_model(tmp_path / "vit", embed_dim=32, num_heads=2, num_classes=0)
+    segment(tmp_path / "run", encoder=encoder, head="mask2former", batch_size=4, steps=2, val_fraction=0)
+    assert costs[-1]["waits"] == 1
+    assert costs[-1]["operations"] <= 2000

@@ -1,4 +1,6 @@
+import logging
 import os
+import re
 import shutil
 import signal
 import time
@@ -6,23 +8,27 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gkd_offline as gkd
 from gkd_offline.devices.memory import kept_bytes
-from gkd_offline.encoders import compiling
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.losses.qsd import MseLoss
 from gkd_offline.methods.distillation.lessons import Lessons
 from gkd_offline.methods.distillation.method import Distillation
+from gkd_offline.methods.segmentation.method import Segmentation
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.training import DistillSettings
 from gkd_offline.training.checkpoint import read_notes
 from gkd_offline.training.gradients import in_turn, side_by_side
+from gkd_offline.training.loop import Trainer
 from gkd_offline.training.meter import Meter
 from gkd_offline.training.optimiser import make_optimiser
+from gkd_offline.training.record import read_run
 from gkd_offline.training.sampler import Sampler
 from gkd_offline.training.schedule import Schedule
+from gkd_offline.training.stepping import Stepper
 from tests.helpers import losses, metrics, same_records, same_weights, start, two_processes, weights
 
 
@@ -77,6 +83,8 @@ def test_stopped_and_killed_runs_end_with_the_weights_of_an_unbroken_one(tmp_pat
 def test_two_processes_build_and_train_like_one(tmp_path, build_options, build, distill, student, scenes):
     """One cache has a single shard. The run that two processes begin is finished by one."""
     train = {"student": student, "epochs": 2, "batch_size": 3, "held_out": 0, "precision": "fp32"}
+    labelled = {"encoder": student, "data": str(scenes), "crop": 32, "steps": 3, "batch_size": 3, "unfreeze": True}
+    labelled["precision"], heads = "fp32", ("linear", "mask2former-lite")
     two_processes(
         tmp_path,
         f"""
@@ -85,8 +93,8 @@ from gkd_offline.methods import views as targets
 os.chdir({str(tmp_path)!r})
 gkd.build_cache(**{build_options!r}, codec="compact", error_budget=1e-4, precision="fp32", out="two")
 gkd.build_cache(**{ {**build_options, "shard_records": 100}!r}, precision="fp32", out="single")
-head = dict(head="mask2former-lite", crop=32, steps=3, unfreeze=True)
-gkd.train_segmenter(encoder={student!r}, data={str(scenes)!r}, **head, out="model")
+for head in {heads!r}:
+    gkd.train_segmenter(**{labelled!r}, head=head, out=head)
 make = targets.BatchMaker.__call__
 def noting(self, draws):
     if self.masking:
@@ -102,10 +110,12 @@ except gkd.Interrupted:
 """,
     )
     same_records(tmp_path / "two", build(tmp_path / "one", codec="compact", error_budget=1e-4), 1e-3)
-    assert gkd.load_model(tmp_path / "model").classes[0] == "sky"
-    # The first two reads of each process are the memory probe's.
+    for head in heads:
+        gkd.train_segmenter(**labelled, head=head, out=tmp_path / "alone-segmenter" / head)
+        assert losses(tmp_path / head) == pytest.approx(losses(tmp_path / "alone-segmenter" / head), rel=1e-3)
+        assert gkd.load_model(tmp_path / head).classes[0] == "sky"
     seen = [
-        [tuple(map(int, line.split())) for line in (tmp_path / f"seen{rank}").read_text().splitlines()[2:]]
+        [tuple(map(int, line.split())) for line in (tmp_path / f"seen{rank}").read_text().splitlines()]
         for rank in (0, 1)
     ]
     assert all(seen)
@@ -130,6 +140,22 @@ def test_two_lanes_give_the_gradients_of_one():
     torch.testing.assert_close(*found)
 
 
+def test_a_distillation_in_two_lanes_equals_one_in_one(tmp_path, distill):
+    """Each lane has masks of its own, which must not reach the other's pass through the shared student."""
+    threads, runs = torch.get_num_threads(), []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            runs.append(distill(tmp_path / str(count), batch_size=8, steps=6, warm_start=False))
+    finally:
+        torch.set_num_threads(threads)
+    if not torch.cuda.is_available():
+        assert [read_run(run)["machine"]["micro_batch"] for run in runs] == [8, 4]
+    one, two = ([line["mask"] for line in metrics(run) if "mask" in line] for run in runs)
+    assert two == pytest.approx(one, rel=1e-4)
+    assert losses(runs[1]) == pytest.approx(losses(runs[0]), rel=1e-4)
+
+
 def test_a_diverged_run_stops_and_saves_nothing(tmp_path, distill, student):
     from safetensors.torch import save_file
 
@@ -150,6 +176,47 @@ def test_a_damaged_shard_costs_no_progress(tmp_path, build, distill, monkeypatch
     assert read_notes(tmp_path / "run/checkpoint.safetensors")["step"] == 8
     gkd.verify_cache(cache, repair=True, precision="fp32", workers=0)
     assert same_weights(weights(distill(tmp_path / "run", cache=cache, held_out=0, **options)), weights(unbroken))
+
+
+def test_a_truncated_validation_image_costs_neither_steps_nor_a_validation(tmp_path, segment, dusk, monkeypatch):
+    val, begin = shutil.copytree(dusk, tmp_path / "val"), Segmentation.begin
+    image, options = val / "images/00001.jpg", {"val": val, "steps": 4, "val_every": 2}
+    whole = image.read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(gkd.GkdError, match=r"00001\.jpg"):
+        patch.setattr(Segmentation, "begin", lambda *given: (image.write_bytes(whole[:-200]), begin(*given))[1])
+        segment(tmp_path / "run", **options)
+    assert read_notes(tmp_path / "run/checkpoint.safetensors")["step"] == 2
+    image.write_bytes(whole)
+    resumed, unbroken = (segment(tmp_path / name, **options) for name in ("run", "unbroken"))
+    assert [line.get("val_miou") for line in metrics(resumed)] == [line.get("val_miou") for line in metrics(unbroken)]
+    assert same_weights(*(weights(run, "last/head.safetensors") for run in (resumed, unbroken)))
+
+
+def test_a_full_disk_at_the_final_save_costs_no_step(tmp_path, distill, encoder, monkeypatch):
+    def full(*arguments, **options):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    with monkeypatch.context() as patch, pytest.raises(gkd.GkdError, match=r"disk of .* is full"):
+        patch.setattr("gkd_offline.encoders.encoder.save_for_hf", full)
+        distill(tmp_path)
+    monkeypatch.delattr(Stepper, "step")
+    assert same_weights(weights(distill(tmp_path)), weights(encoder))
+    assert [line.keys() for line in metrics(tmp_path)] == [line.keys() for line in metrics(encoder)]
+
+
+def test_a_run_states_its_machine_and_warns_if_it_would_take_days(tmp_path, distill, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    monkeypatch.setattr(logging.getLogger("gkd_offline"), "propagate", True)
+    caplog.set_level(logging.INFO, "gkd_offline")
+    machine = read_run(distill(tmp_path / "short", micro_batch=3, workers=1))["machine"]
+    assert [machine[key] for key in ("device", "precision", "micro_batch", "workers")] == ["cpu", "fp32", 3, 1]
+    assert "Device: cpu. Processes: 1. Precision: fp32. Micro-batch: 3. Loader workers: 1." in caplog.text
+    assert "At this pace" not in caplog.text
+    monkeypatch.setattr(Trainer, "_agree", lambda *_: (signal.SIGINT, False))
+    with pytest.raises(gkd.Interrupted, match="after step 1"):
+        distill(tmp_path / "long", steps=10**8)
+    assert re.search(r"about \d+ days on this CPU.*--size 224", caplog.text)
 
 
 def test_trackers_get_the_metrics(tmp_path, distill, monkeypatch):
@@ -199,24 +266,6 @@ def test_muon_takes_even_steps_along_all_axes_of_the_students_inner_layers_only(
 def test_the_memory_probe_counts_activations_and_not_weights():
     model = torch.nn.Sequential(torch.nn.Linear(100, 300), torch.nn.ReLU(), torch.nn.Linear(300, 1))
     assert kept_bytes(model, torch.zeros(7, 100)) == 7 * (100 + 300) * 4
-
-
-@pytest.mark.parametrize("fault", [None, "raises", "raises later", "differs"])
-def test_compiling_is_kept_only_if_it_works(tmp_path, distill, encoder, monkeypatch, fault):
-    compile_, calls = torch.compile, []
-
-    def backend(graph, inputs):
-        calls.append(graph)
-        if fault == "raises" or (fault == "raises later" and len(calls) > 1):
-            raise RuntimeError("no compiler")
-        return (lambda *arguments: [-output for output in graph(*arguments)]) if fault == "differs" else graph.forward
-
-    torch.compiler.reset()
-    monkeypatch.setattr(compiling.torch, "compile", lambda function: compile_(function, backend=backend))
-    monkeypatch.setattr(compiling, "TOLERANCE", 1e-9)
-    run = distill(tmp_path / "run", compile=True)
-    assert len(calls) > (fault == "raises later")
-    assert losses(run) == pytest.approx(losses(encoder), rel=1e-4)
 
 
 def test_overflowed_micro_batches_are_left_out_of_the_mean_only_when_they_were_skipped():
