@@ -1,6 +1,7 @@
 """`gkd-segment`."""
 
 from pathlib import Path
+from statistics import fmean
 
 import click
 
@@ -37,11 +38,22 @@ def _show_scores(result: Result) -> None:
     for model in models:
         _show_classes(model)
     if len(models) > 1:
-        rows = ([own["model"], *(d["miou"] for d in own["domains"].values()), own["mean_miou"]] for own in models)
-        show_table([["mIoU", *models[0]["domains"], "mean"], *([name, *map(_figure, row)] for name, *row in rows)])
+        _show_comparison(models)
     runs = (Path(model["model"]) for model in models)
     if all((run / RUN).is_file() for run in runs):
         show_next("gkd", "report", *(model["model"] for model in models), *code_options(current_settings().code))
+
+
+def _show_comparison(models: list[Result]) -> None:
+    """Each model's own mean leaves out its own sources. To compare them, all must leave out the same."""
+    names = list(models[0]["domains"])
+    unseen = [name for name in names if not any(model["domains"][name]["source"] for model in models)]
+    rows = [["mIoU", *(name + " (source)" * (name not in unseen) for name in names), "mean"]]
+    for model in models:
+        scores = {name: domain["miou"] for name, domain in model["domains"].items()}
+        mean = fmean(scores[name] for name in unseen) if unseen else None
+        rows.append([model["model"], *map(_figure, [*scores.values(), mean])])
+    show_table(rows)
 
 
 def _show_classes(result: Result) -> None:
@@ -93,7 +105,7 @@ def _show_costs(result: Result) -> None:
     )
     if fitting := [model for model in models if model.get("fits") and "encoder" in model]:
         largest = max(fitting, key=lambda model: model["milliseconds"])
-        click.echo(f"Next: gkd-segment train {largest['model']} --data DATA --out RUN")
+        click.echo(f"Next: gkd-segment train {largest['model']} --inference whole --data DATA --out RUN")
     elif result["budget"] and not any(model["fits"] for model in models):
         click.echo(f"None fits {result['budget']:g} ms. Try --int8, a smaller --image-size, or fewer --blocks.")
 

@@ -1,6 +1,7 @@
 """The report's charts."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ WIDTH, HEIGHT = 360, 200
 _CURVES = {
     ("distill", "loss"): "Distillation loss",
     ("distill", "held_out_error"): "Feature error on held-out images",
-    ("segment", "loss"): "Segmentation loss",
+    ("segment", "loss"): "Segmentation loss, {head} head",
     ("segment", "val_miou"): "Validation mIoU",
 }
 Series = Sequence[tuple[float, float]]
@@ -72,12 +73,12 @@ def trade_off_chart(title: str, points: Mapping[int, tuple[float, float]]) -> di
 
 
 def training_charts(findings: Findings) -> list[dict[str, Any]]:
-    runs = [(label, read_run(folder)["kind"], read_metrics(folder)) for folder, label in findings.runs.items()]
-    drawn = []
+    """Each head's loss has its own chart, since their scales differ a hundredfold."""
+    runs = [(label, read_run(folder), read_metrics(folder)) for folder, label in findings.runs.items()]
+    curves: dict[str, dict[str, Series]] = defaultdict(dict)
     for (kind, key), title in _CURVES.items():
-        series = {
-            label: [(m["step"], m[key]) for m in metrics if key in m] for label, own, metrics in runs if own == kind
-        }
-        if series := {label: points for label, points in series.items() if points}:
-            drawn.append(_line_chart(title, series))
-    return drawn
+        for label, record, metrics in runs:
+            if record["kind"] == kind and (points := [(line["step"], line[key]) for line in metrics if key in line]):
+                head = record["settings"].get("head", "").partition(" ")[0]
+                curves[title.format(head=head)][label] = points
+    return [_line_chart(title, series) for title, series in curves.items()]

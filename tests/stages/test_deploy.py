@@ -170,6 +170,14 @@ def test_eval_scores_and_names_each_model(tmp_path, model, dusk):
     assert all(run in cli(*line).stdout.split("dusk  mean")[1] for run in runs)
 
 
+def test_models_are_compared_on_domains_that_none_was_trained_on(tmp_path, model, segment, scenes, dusk):
+    models = "--model", model(), "--model", segment(tmp_path / "run", data=dusk)
+    text = cli("gkd-segment", "eval", *models, "--data", scenes, "--data", dusk).stdout
+    header, *rows = text.splitlines()[-4:-1]
+    assert header.count("(source)") == 2
+    assert [row.split()[-1] for row in rows] == ["-", "-"]
+
+
 def test_eval_replaces_only_scores_that_are_as_it_wrote_them(tmp_path, model, dusk):
     result = gkd.evaluate(model=model(), data=dusk, out=(out := tmp_path / "scores.json"))
     gkd.evaluate(model=model(), data=dusk, out=out, flip=True)
