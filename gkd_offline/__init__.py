@@ -15,7 +15,7 @@ _HOMES = {
     "cache_info": "stages.info",
     "check_data": "stages.check",
     "convert_cache": "stages.convert",
-    "Description": "training.run",
+    "RunInfo": "training.run",
     "Head": "heads.head",
     "Loss": "losses.loss",
     "Method": "training.method",

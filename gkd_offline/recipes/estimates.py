@@ -33,7 +33,7 @@ from gkd_offline.recipes.graph import Step
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.stages.info import cache_info
 from gkd_offline.stages.plan import plan_cache
-from gkd_offline.training.sampler import in_order
+from gkd_offline.training.sampler import first_draws
 
 EXPORT_SECONDS = 30
 
@@ -116,7 +116,7 @@ class _Estimator:
         segmenter = model.to(self.device).segmenter
         self.models[str(settings.out)], self.encoders[str(settings.out)] = segmenter, segmenter.encoder
         count = min(4, model.samples, self._sample_size((segmenter.card.padded // segmenter.card.patch) ** 2))
-        batch = to_device(model.make_batch(in_order(count)), self.device)
+        batch = to_device(model.make_batch(first_draws(count)), self.device)
         batch["tally"] = model.tally(batch)
         schedule = segmentation.choose_schedule(settings, model.samples, 1)
         each = self._seconds(lambda: model(batch)["loss"], settings.precision) / count

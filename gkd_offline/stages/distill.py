@@ -12,5 +12,5 @@ from gkd_offline.training.fit import fit
 @command(DistillSettings)
 def distill(settings: DistillSettings) -> dict[str, Any]:
     """Distil a student from a cache, or from a live teacher. Repeat it to resume."""
-    method, schedule, description = set_up(settings, local_device(start_accelerator()))
-    return fit(method, schedule, settings.folder, description, settings)
+    method, schedule, info = set_up(settings, local_device(start_accelerator()))
+    return fit(method, schedule, settings.folder, info, settings)

@@ -12,5 +12,5 @@ from gkd_offline.training.fit import fit
 @command(SegmentSettings)
 def train_segmenter(settings: SegmentSettings) -> dict[str, Any]:
     """Train a segmentation head on an encoder, which is frozen unless told otherwise. Repeat it to resume."""
-    method, schedule, description = set_up(settings, local_device(start_accelerator()))
-    return {**fit(method, schedule, settings.out, description, settings), **description.facts["read"]}
+    method, schedule, info = set_up(settings, local_device(start_accelerator()))
+    return {**fit(method, schedule, settings.out, info, settings), **info.facts["read"]}

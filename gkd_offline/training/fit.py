@@ -14,7 +14,7 @@ from gkd_offline.settings.training import Operation
 from gkd_offline.training.loop import Trainer
 from gkd_offline.training.method import Method
 from gkd_offline.training.record import read_metrics
-from gkd_offline.training.run import Description, Run
+from gkd_offline.training.run import Run, RunInfo
 from gkd_offline.training.schedule import Schedule
 
 REJECTED = "rejected"
@@ -24,16 +24,16 @@ def fit(
     method: Method,
     schedule: Schedule,
     out: str | os.PathLike[str],
-    description: Description | None = None,
+    info: RunInfo | None = None,
     operation: Operation | None = None,
 ) -> dict[str, Any]:
     """Train a method, with checkpoints, mixed precision and any number of processes. Repeat it to resume.
 
-    Without a `description`, a run is the same if its schedule, its class's code and its plain attributes are.
+    Without `info`, a run is the same if its schedule, its class's code and its plain attributes are.
     """
     operation = operation or Operation()
-    description = description or Description(own_code.name_of(method), inputs={"method": own_code.identify(method)})
-    run = Run(Path(out), description, schedule)
+    info = info or RunInfo(own_code.name_of(method), inputs={"method": own_code.identify(method)})
+    run = Run(Path(out), info, schedule)
     accelerator = _join_job(operation, run.folder)
     with run.open(accelerator):
         if run.result is not None:

@@ -18,7 +18,7 @@ from gkd_offline.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Description:
+class RunInfo:
     """What tells a run from others, beside its schedule."""
 
     kind: str
@@ -34,18 +34,18 @@ class Description:
 
 
 class Run:
-    def __init__(self, folder: Path, description: Description, schedule: Schedule) -> None:
-        settings = {**description.settings, **asdict(schedule)}
+    def __init__(self, folder: Path, info: RunInfo, schedule: Schedule) -> None:
+        settings = {**info.settings, **asdict(schedule)}
         record = {
             "format_version": FORMAT_VERSION,
-            "kind": description.kind,
+            "kind": info.kind,
             "settings": settings,
-            "chosen": sorted(settings if description.chosen is None else description.chosen),
-            "inputs": description.inputs,
-            **description.facts,
+            "chosen": sorted(settings if info.chosen is None else info.chosen),
+            "inputs": info.inputs,
+            **info.facts,
             "result": None,
         }
-        self.folder, self.record, self._roster = folder, json.loads(json.dumps(record)), description.roster
+        self.folder, self.record, self._roster = folder, json.loads(json.dumps(record)), info.roster
         self.checkpoint = folder / CHECKPOINT
 
     @property

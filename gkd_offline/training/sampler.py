@@ -18,7 +18,7 @@ class Draw(NamedTuple):
         return np.random.default_rng([seed, 1, self.position])
 
 
-def in_order(count: int) -> list[Draw]:
+def first_draws(count: int) -> list[Draw]:
     return [Draw(sample, sample) for sample in range(count)]
 
 

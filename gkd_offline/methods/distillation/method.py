@@ -24,7 +24,7 @@ from gkd_offline.methods.views import BatchMaker
 from gkd_offline.settings.training import DistillSettings
 from gkd_offline.training.method import Method, Metrics, Treatment
 from gkd_offline.training.record import PICTURES
-from gkd_offline.training.sampler import Draw, Sampler, in_order
+from gkd_offline.training.sampler import Draw, Sampler, first_draws
 
 SHOWN, PROBED_TOKENS = 4, 8192
 # An error that has grown by both is clearly worse. Masks and corruption may cost a near-perfect student a little.
@@ -77,7 +77,7 @@ class Distillation(Method):
         return Sampler(self.samples, min(self.samples, count), self.lessons.spec.seed + 1).share(0)
 
     def _held_out_tokens(self) -> Iterator[Tokens]:
-        return self._stream(self._held_out, in_order(len(self._held_out.views)))
+        return self._stream(self._held_out, first_draws(len(self._held_out.views)))
 
     def _probe_error(self) -> float:
         """The error of a fresh linear fit. Unlike the loss's own layers, it tells of the student alone."""
@@ -125,7 +125,7 @@ class Distillation(Method):
     def _save_pictures(self, folder: Path) -> None:
         """A few views with both models' principal components, so that a report needs neither cache nor teacher."""
         shown, spec = self._held_out if len(self._held_out.views) else self._clean, self.lessons.spec
-        batch = to_device(shown(in_order(min(SHOWN, len(shown.views)))), self.mask_token.device)
+        batch = to_device(shown(first_draws(min(SHOWN, len(shown.views)))), self.mask_token.device)
         tokens = self.tokens(batch)
         colours = pca_colours(tokens.teacher[:, 1:], tokens.student[:, 1:], spec.size // spec.patch)
         pictures = {"pixels": batch["pixels"], "teacher": colours[0], "student": colours[1]}

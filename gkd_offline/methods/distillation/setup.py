@@ -23,8 +23,8 @@ from gkd_offline.methods.views import BatchMaker
 from gkd_offline.settings.base import flag
 from gkd_offline.settings.training import DistillSettings
 from gkd_offline.training.record import as_begun, earlier_attempt, origin
-from gkd_offline.training.run import Description
-from gkd_offline.training.sampler import in_order
+from gkd_offline.training.run import RunInfo
+from gkd_offline.training.sampler import first_draws
 from gkd_offline.training.schedule import Schedule, make_schedule
 
 DEFAULT_STUDENT = "deit_tiny_patch16_224"
@@ -33,7 +33,7 @@ DEFAULT_CORRUPTION = 0.5
 SHORT_RUN_RATE = 3e-4
 
 
-def set_up(wanted: DistillSettings, device: torch.device) -> tuple[Distillation, Schedule, Description]:
+def set_up(wanted: DistillSettings, device: torch.device) -> tuple[Distillation, Schedule, RunInfo]:
     attempt = earlier_attempt(wanted.folder)
     settings = as_begun(wanted, attempt).filled(corrupt=DEFAULT_CORRUPTION)
     lessons, revision = open_lessons(settings, attempt, device), (attempt or {}).get("encoder_revision", REVISION)
@@ -43,7 +43,7 @@ def set_up(wanted: DistillSettings, device: torch.device) -> tuple[Distillation,
         method = make_method(settings, student, lessons)
     bearable = math.inf
     if settings.lr is None and settings.init != "random":
-        pixels = BatchMaker(lessons.train, lessons.spec)(in_order(min(2, len(lessons.train))))["pixels"]
+        pixels = BatchMaker(lessons.train, lessons.spec)(first_draws(min(2, len(lessons.train))))["pixels"]
         bearable = bearable_rate(student.to(device), pixels.to(device))
     resolved = {
         **settings.model_dump(mode="json"),
@@ -57,8 +57,8 @@ def set_up(wanted: DistillSettings, device: torch.device) -> tuple[Distillation,
         inputs["student"] += f" of {own_code.identify(settings.student or '')}"
     start = settings.student if settings.init in ("pretrained", "random") else settings.init
     facts = {"started_from": origin(start), "encoder_revision": revision}
-    description = Description("distill", resolved, inputs, wanted.chosen, lessons.roster, facts)
-    return method, choose_schedule(settings, lessons.images, len(lessons.train), bearable), description
+    info = RunInfo("distill", resolved, inputs, wanted.chosen, lessons.roster, facts)
+    return method, choose_schedule(settings, lessons.images, len(lessons.train), bearable), info
 
 
 def choose_schedule(settings: DistillSettings, images: int, samples: int, bearable: float = math.inf) -> Schedule:

@@ -34,8 +34,8 @@ from gkd_offline.settings.base import Precision
 from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.settings.training import SegmentSettings
 from gkd_offline.training.record import Record, as_begun, earlier_attempt, origin
-from gkd_offline.training.run import Description
-from gkd_offline.training.sampler import in_order
+from gkd_offline.training.run import RunInfo
+from gkd_offline.training.sampler import first_draws
 from gkd_offline.training.schedule import Schedule, make_schedule
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ BEARABLE_SHARE = 1 / 3
 """Of the rate that an encoder bears in distillation. Batches are smaller here, and labels pull harder."""
 
 
-def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation, Schedule, Description]:
+def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation, Schedule, RunInfo]:
     attempt = earlier_attempt(wanted.out)
     settings = with_defaults(as_begun(inherit(wanted) if wanted.continues else wanted, attempt))
     data = select_data(settings, attempt)
@@ -78,7 +78,7 @@ def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation,
     }
     if not (attempt and attempt["result"]):
         log.info("Training on %d images, validating on %d.", method.samples, sum(len(val.pairs) for val in data.val))
-    return method, schedule, Description("segment", resolved, inputs, wanted.chosen, data.roster, facts)
+    return method, schedule, RunInfo("segment", resolved, inputs, wanted.chosen, data.roster, facts)
 
 
 def with_defaults(settings: SegmentSettings) -> SegmentSettings:
@@ -103,7 +103,7 @@ def _encoder_lr_scale(
     scale = ENCODER_SHARE / method.segmenter.head.lr_gain
     if settings.init == "random":
         return ENCODER_SHARE
-    pixels = method.crops(in_order(min(2, method.samples)))["pixels"].to(device)
+    pixels = method.crops(first_draws(min(2, method.samples)))["pixels"].to(device)
     bearable = bearable_rate(method.segmenter.encoder.to(device), pixels) * BEARABLE_SHARE
     return float(f"{min(scale, bearable / schedule.lr):.2g}")
 
