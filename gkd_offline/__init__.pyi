@@ -13,7 +13,7 @@ from gkd_offline.losses.loss import Loss as Loss
 from gkd_offline.settings.training import Operation as Operation
 from gkd_offline.training.fit import fit as fit
 from gkd_offline.training.method import Method as Method
-from gkd_offline.training.run import Description as Description
+from gkd_offline.training.run import RunInfo as RunInfo
 from gkd_offline.training.schedule import Schedule as Schedule
 
 __version__: str
@@ -154,7 +154,7 @@ def convert_cache(
 def demo(
     *, out: str | PathLike[str] = "gkd-demo", set: str | PathLike[str] | Sequence[str | PathLike[str]] = ()
 ) -> dict[str, Any]:
-    """Cache DINOv2-S, distil DeiT-Ti, train Mask2Former-lite by day, test at dusk, and write a report.
+    """Cache DINOv2-S, teach its first blocks and a DeiT-Ti by day, test them at dusk, and write a report.
 
     Args:
         out: The folder for the scenes, the runs and the report.
@@ -226,7 +226,7 @@ def distill(
         held_out: Images kept out of training to measure the feature error. Default: 2%, at most 32.
         blocks: Keep only a ViT's first N blocks, which makes it faster.
         micro_batch: Images in one forward pass; gradients accumulate. Default: what fits in memory.
-        compile: Compile the encoder's blocks. Default: on CUDA, for runs of 1,000 steps or more.
+        compile: Compile repeated layers, such as the encoder's blocks. Default: on CUDA, from 1,000 steps.
         checkpoint_minutes: Time between checkpoints.
         tracker: Also log to TensorBoard or Weights & Biases.
         workers: Loader workers. Default: by the cores and the memory.
@@ -527,7 +527,7 @@ def train_segmenter(
         upsample_masks: At test time, upsample each query's mask before mixing, as the paper does. Slower.
         blocks: Keep only a ViT's first N blocks, which makes it faster.
         micro_batch: Images in one forward pass; gradients accumulate. Default: what fits in memory.
-        compile: Compile the encoder's blocks. Default: on CUDA, for runs of 1,000 steps or more.
+        compile: Compile repeated layers, such as the encoder's blocks. Default: on CUDA, from 1,000 steps.
         checkpoint_minutes: Time between checkpoints.
         tracker: Also log to TensorBoard or Weights & Biases.
         workers: Loader workers. Default: by the cores and the memory.
