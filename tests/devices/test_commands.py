@@ -73,12 +73,27 @@ def test_a_cnn_trains_under_a_live_teacher(tmp_path, segment, teacher):
 
 
 def test_a_model_is_scored_used_timed_exported_and_reported(tmp_path, segment, encoder, dusk):
-    model = segment(tmp_path / "model", head="fast")
+    model = segment(tmp_path / "model")
     assert 0 < cli_json("gkd-segment", "eval", "--model", model, "--data", dusk)["mean_miou"] <= 100
     cli_json("gkd-segment", "predict", "--model", model, "--images", dusk / "images", "--out", tmp_path / "masks")
     written = np.asarray(Image.open(tmp_path / "masks/00000.png"))
     assert (gkd.load_model(model)(dusk / "images/00000.jpg") == written).mean() > 0.99
+    probabilities = gkd.load_model(model).probabilities(dusk / "images/00000.jpg")
+    assert probabilities.sum(0) == pytest.approx(1, abs=1e-3)
+    timed = cli_json("gkd-segment", "bench", "--model", model, "--size", "48x32", "--no-onnx")
+    assert timed["models"][0]["milliseconds"] > 0
     cli_json("gkd-segment", "export", "--model", model, "--out", tmp_path / "model.onnx")
     cli_json("gkd", "report", encoder, model, "--out", tmp_path / "report.html")
     assert (tmp_path / "model.onnx").exists()
     assert "<img" in (tmp_path / "report.html").read_text()
+
+
+def test_a_recipe_is_estimated_and_run(tmp_path, teacher, scenes):
+    sizes = dict.fromkeys(("view_size", "quick_size", "accurate_size"), 42)
+    lengths = dict.fromkeys(("blocks", "quick_steps", "accurate_steps", "labelled_views"), 1)
+    values = {"train": scenes, "teacher": teacher, "student": teacher, "batch": 2, **sizes, **lengths}
+    line = ["run", "small-model", "--out", tmp_path, *(f"--set={name}={value}" for name, value in values.items())]
+    cli_json("gkd", *line, "--dry-run")
+    assert not list(tmp_path.iterdir())
+    cli_json("gkd", *line)
+    assert [is_sound(path.parent) for path in tmp_path.rglob("run.json")] == [True]  # Both stages are alike.
