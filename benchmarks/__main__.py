@@ -13,11 +13,12 @@ from benchmarks.speed import GROUPS, Speed
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice([*GROUPS, "scaling"]))
-def main(parts: tuple[str, ...]) -> None:
+@click.option("--tiny", is_flag=True, help="Only check that the parts run. The figures mean nothing.")
+def main(parts: tuple[str, ...], tiny: bool) -> None:
     """Time the product beside its baselines. With no PARTS: all but `scaling`, then the GPU tests if there is a GPU."""
     with tempfile.TemporaryDirectory() as folder:
-        if groups := [part for part in parts or GROUPS if part in GROUPS]:
-            speed = Speed(Path(folder))
+        if groups := [group for group in GROUPS if group in parts or not parts]:
+            speed = Speed(Path(folder), tiny)
             for group in groups:
                 getattr(speed, group)()
             if speed.gpu and not parts:

@@ -56,16 +56,19 @@ def _training(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None
     return step
 
 
-def matrix_peak() -> float:
+def matrix_peak(side: int | None) -> float:
     """GFLOP/s of a large product in the training precision."""
-    side = 8192 if DEVICE.type == "cuda" else 3072
+    side = side or (8192 if DEVICE.type == "cuda" else 3072)
     with _autocast():
         matrix = torch.randn(side, 8, device=DEVICE) @ torch.randn(8, side, device=DEVICE)
     return max(rate(lambda: matrix @ matrix, 1, 5) for _ in range(3)) * 2 * side**3 / 1e9
 
 
 def official_step(size: int, patch: int, batch: int, steps: int, tuned: bool = False) -> float:
-    """The paper's step: a live teacher and two student passes. `tuned` adds our attention and allocator settings."""
+    """The paper's step, written anew on stock timm: a live teacher and two whole student passes.
+
+    `tuned` adds our allocator settings and, in bf16 on a CPU, our attention.
+    """
     from gkd_offline.devices.allocator import keep_freed_memory
     from gkd_offline.devices.attention import fastest_attention
 
@@ -102,13 +105,17 @@ def bare_teacher(size: int, patch: int, batch: int, steps: int) -> float:
         return rate(lambda: teacher.forward_features(images), batch, steps)
 
 
-def transformers_training(labels_folder: str, classes: int, batch: int, steps: int) -> float:
+def transformers_training(labels_folder: str, classes: int, size: int, batch: int, steps: int) -> float:
     from benchmarks.reference import TransformersHead
+    from gkd_offline.heads.mask2former.loss import point_count
 
-    encoder, head = (_vit(STUDENT, 512, 16).eval().requires_grad_(False), TransformersHead(384, classes).to(DEVICE))
+    encoder = _vit(STUDENT, size, 16).eval().requires_grad_(False)
+    head = TransformersHead(384, classes, point_count(size**2)).to(DEVICE)
     files = sorted(Path(labels_folder).iterdir())[:batch]
-    labels = torch.from_numpy(np.stack([np.asarray(Image.open(file))[:512, 256:768] for file in files])).to(DEVICE)
-    images = torch.randn(batch, 3, 512, 512, device=DEVICE)
+    labels = torch.from_numpy(np.stack([np.asarray(Image.open(file))[:, size // 2 :][:, :size] for file in files])).to(
+        DEVICE
+    )
+    images = torch.randn(batch, 3, size, size, device=DEVICE)
 
     def loss() -> Tensor:
         maps = encoder.forward_intermediates(images, TAPS, intermediates_only=True)
@@ -118,23 +125,23 @@ def transformers_training(labels_folder: str, classes: int, batch: int, steps: i
 
 
 @torch.no_grad()
-def transformers_inference(classes: int, images: int) -> float:
-    """1024 x 512 images, one 512 px window at a time."""
+def transformers_inference(classes: int, size: int, images: int) -> float:
+    """Images twice as wide as high, in our three windows. As we do, it mixes the masks before it upsamples."""
     from benchmarks.reference import TransformersHead
 
-    encoder, head = _vit(STUDENT, 512, 16).eval(), TransformersHead(384, classes).to(DEVICE).eval()
-    image = torch.randn(1, 3, 512, 1024, device=DEVICE)
+    encoder, head = _vit(STUDENT, size, 16).eval(), TransformersHead(384, classes).to(DEVICE).eval()
+    image = torch.randn(1, 3, size, 2 * size, device=DEVICE)
+    columns = [slice(left, left + size) for left in (0, round(size * 2 / 3), size)]
+    passes = [columns] if DEVICE.type == "cuda" else [[window] for window in columns]
 
     def segment() -> None:
-        total = image.new_zeros(classes, 512, 1024)
-        for left in (0, 341, 512):
-            logits, masks = head(
-                encoder.forward_intermediates(image[..., left : left + 512], TAPS, intermediates_only=True)
-            )
-            upsampled = F.interpolate(masks[-1], (512, 512), mode="bilinear").sigmoid()
-            total[..., left : left + 512] += torch.einsum(
-                "qk,qhw->khw", logits[-1][0].softmax(-1)[:, :-1], upsampled[0]
-            )
+        total = image.new_zeros(classes, size, 2 * size)
+        for windows in passes:
+            pixels = torch.cat([image[..., window] for window in windows])
+            logits, masks = head(encoder.forward_intermediates(pixels, TAPS, intermediates_only=True))
+            mixed = torch.einsum("bqk,bqhw->bkhw", logits[-1].softmax(-1)[..., :-1], masks[-1].sigmoid())
+            for window, scores in zip(windows, F.interpolate(mixed.float(), size, mode="bilinear"), strict=True):
+                total[..., window] += scores
         total.argmax(0).cpu()
 
     with _autocast():
