@@ -13,6 +13,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ def name_of(part: Part) -> str:
     """A built-in part's name, or the class's."""
     if isinstance(part, str):
         return part.rpartition(":")[2] if is_own(part) else part
+    if isinstance(part, partial):
+        return name_of(part.func)
     return getattr(part, "__name__", type(part).__name__)
 
 
@@ -41,12 +44,19 @@ def identify(part: Part) -> str:
     """A built-in part's name, or a class's with a hash of its code. Comments, layout and place play no part."""
     if not is_own(part):
         return name_of(part)
+    if isinstance(part, partial):
+        return f"{identify(part.func)} {digest_of([_plain(part.args), _plain(part.keywords)])}"
     with _naming(part):
-        source = _file_of(part).read_bytes() if isinstance(part, str) else _source_of(part)
-        code = ast.unparse(ast.parse(source))
+        code = ast.unparse(ast.parse(_file_of(part).read_bytes())) if isinstance(part, str) else _code_of(part)
     state = {} if isinstance(part, str) or _builds(part) else vars(part)
-    plain = {key: v for key, v in state.items() if isinstance(v, int | float | str) and key != "training"}
-    return f"{name_of(part)} {digest_of([code, plain])}"
+    attributes = {key: value for key, value in state.items() if key != "training" and not key.startswith("_")}
+    return f"{name_of(part)} {digest_of([code, _plain(attributes)])}"
+
+
+def identify_own(*parts: Part | None) -> dict[str, list[str]]:
+    """A run's input for the user's own classes among `parts`, if there are any."""
+    own = sorted({identify(part) for part in parts if part is not None and is_own(part)})
+    return {"code": own} if own else {}
 
 
 def find(part: Part, known: Mapping[str, Callable[..., Any]], option: str) -> Callable[..., Any]:
@@ -60,7 +70,11 @@ def find(part: Part, known: Mapping[str, Callable[..., Any]], option: str) -> Ca
     return known[part]
 
 
-def build(builder: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def build(builder: Callable[..., Any], arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    """`options` are settings of the user's, which the part must take."""
+    for option in options:
+        if not takes(builder, option):
+            raise GkdError(f"--{option.replace('_', '-')} does not apply to {name_of(builder)}.")
     with _naming(builder):
         return builder(*arguments, **options)
 
@@ -77,14 +91,32 @@ def among(name: str, code: Iterable[Part], holder: object) -> Part:
 
 
 def _builds(part: object) -> bool:
-    return inspect.isclass(part) or inspect.isfunction(part)
+    return inspect.isclass(part) or inspect.isfunction(part) or isinstance(part, partial)
 
 
-def _source_of(part: Any) -> str:
+def _plain(value: Any) -> Any:
+    """The numbers and texts in a value. Any other object counts by its type alone."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else type(value).__name__
+
+
+def _code_of(part: Any) -> Any:
+    """An object's source, or its bytecode if it was typed at a prompt or in a notebook."""
+    owner = part if _builds(part) else type(part)
     try:
-        return textwrap.dedent(inspect.getsource(part if _builds(part) else type(part)))
-    except (OSError, TypeError):  # Typed at a prompt.
-        return ""
+        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(owner))))
+    except (OSError, TypeError, SyntaxError):
+        members = {"": owner} if inspect.isfunction(owner) else vars(owner)
+        return {name: _bytecode(getattr(member, "__code__", member)) for name, member in members.items()}
+
+
+def _bytecode(value: Any) -> Any:
+    if not inspect.iscode(value):
+        return _plain(value)
+    return [value.co_code.hex(), value.co_names, *map(_bytecode, value.co_consts)]
 
 
 def _file_of(reference: str) -> Path:
@@ -115,11 +147,14 @@ def _run_file(file: Path) -> Any:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, folder := str(file.parent))  # For the files beside it, as when it is run as a script.
         try:  # Not the loader, whose bytecode cache would miss an edit made within the same second.
             exec(compile(source, file, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            sys.path.remove(folder)
     return sys.modules[name]
 
 

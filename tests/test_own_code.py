@@ -3,12 +3,14 @@
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import gkd_offline as gkd
-from tests.helpers import examples, noise, same_weights, save_image, stopping_at, weights
+from gkd_offline.own_code import identify
+from tests.helpers import examples, metrics, noise, same_weights, save_image, stopping_at, weights
 
 
 @pytest.fixture
@@ -96,3 +98,44 @@ def test_mistakes_are_named(tmp_path, files, distill, source, options, message):
     (tmp_path / "bad.py").write_text(source)
     with pytest.raises(gkd.GkdError, match=message):
         distill(tmp_path / "run", **{"loss": "bad.py:Mine", **options})
+
+
+def test_batch_norm_is_judged_as_it_will_train(tmp_path, files, distill):
+    (source := tmp_path / "my_student.py").write_text(source.read_text().replace("GroupNorm(4, ", "BatchNorm2d("))
+    first, *_, last = metrics(distill(tmp_path / "run", student="my_student.py:Tiny", steps=20))
+    assert last["held_out_error"] < 1.5 * first["held_out_error"]
+
+
+def test_code_typed_at_a_prompt_and_an_instances_values_tell_runs_apart():
+    def typed(factor):
+        exec(f"class Mine:\n def __call__(self, x): return [{factor} * y for y in x]", space := {"__name__": "prompt"})
+        return space["Mine"]
+
+    instances = [typed(1)(), typed(1)()]
+    for instance, layers in zip(instances, ([1, 2], [5, 9]), strict=True):
+        instance.layers = layers
+    parts = [typed(1), typed(2), *instances, partial(typed(1), a=1), partial(typed(1), a=2)]
+    assert len(set(map(identify, [*parts, typed(1)]))) == len(parts)
+
+
+def test_a_mended_bug_leaves_the_folder_usable_and_an_edited_encoder_is_refused(tmp_path, files, segment):
+    code = (head := tmp_path / "my_head.py").read_text()
+    options = {"head": "my_head.py:TwoLayers", "encoder": "my_student.py:Tiny", "unfreeze": True, "val_fraction": 0}
+    head.write_text(code.replace("features.patches", "features.tokens"))
+    with pytest.raises(RuntimeError):
+        segment(tmp_path / "run", **options)
+    head.write_text(code)
+    with stopping_at(1):
+        segment(tmp_path / "run", **options)
+    (student := tmp_path / "my_student.py").write_text(student.read_text().replace("GELU", "Tanh"))
+    with pytest.raises(gkd.GkdError, match="content of --code"):
+        segment(tmp_path / "run", **options)
+
+
+def test_repeating_a_finished_fit_gives_the_trained_method(tmp_path, cache, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cache").symlink_to(cache)
+    exec(examples("extending")[-1][1], space := {})
+    method = space["ClsFromPatches"](gkd.open_cache("cache"))
+    assert gkd.fit(method, gkd.Schedule(steps=20, batch_size=8, lr=1e-3), "runs/cls")["already_finished"]
+    assert same_weights(method.state_dict(), weights("runs/cls", "weights.safetensors"))

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from gkd_offline.encoders.encoder import Encoder, Grid, Masking, as_tokens, resize_map
+from gkd_offline.encoders.stored import save_weights
 from gkd_offline.encoders.weights import FORMAT_VERSION
 from gkd_offline.errors import GkdError
-from gkd_offline.files import atomic, write_bytes, write_json
+from gkd_offline.files import atomic, write_json
 
 OWN_CONFIG, OWN_WEIGHTS = "own.json", "model.safetensors"
 PATCH, DEEPEST_STRIDE = 16, 32
@@ -47,7 +47,7 @@ class OwnEncoder(ConvEncoder):
 
     def __init__(self, model: nn.Module, name: str, pretrained: bool) -> None:
         with torch.no_grad():
-            maps = _listed(model.eval()(torch.zeros(1, 3, 224, 224)))
+            maps = _listed(model.cpu().eval()(torch.zeros(1, 3, 224, 224)))
         if not maps or not all(isinstance(found, Tensor) and found.ndim == 4 for found in maps):
             raise GkdError(f"{name} must return a (B, C, h, w) map, or a list of them from shallow to deep.")
         config = {"architecture": name, "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
@@ -58,8 +58,7 @@ class OwnEncoder(ConvEncoder):
 
     def save(self, folder: Path) -> None:
         with atomic(folder) as temporary:
-            state = {key: value.contiguous().clone() for key, value in self.model.state_dict().items()}
-            write_bytes(temporary / OWN_WEIGHTS, save(state))
+            save_weights(self.model, temporary / OWN_WEIGHTS)
             write_json(temporary / OWN_CONFIG, {"format_version": FORMAT_VERSION, "class": self.architecture})
 
 

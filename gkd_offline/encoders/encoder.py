@@ -1,7 +1,7 @@
 """What every teacher and student offers."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from timm.models import save_for_hf
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from gkd_offline.devices.attention import fastest_attention
 from gkd_offline.encoders.weights import FORMAT_VERSION
@@ -92,6 +93,11 @@ class Encoder(nn.Module):
         self.learns_statistics = False
         return self.requires_grad_(False).eval()
 
+    def settle(self, batches: Iterable[Tensor]) -> None:
+        """Batch norm that will learn takes its statistics from these pixels, so that it is judged as it will train."""
+        if self.learns_statistics:
+            update_bn(batches, self)
+
     def pad(self, pixels: Tensor, height: int, width: int) -> Tensor:
         right, low = width - pixels.shape[-1], height - pixels.shape[-2]
         return F.pad(pixels - self.mean, (0, right, 0, low)) + self.mean if right or low else pixels
@@ -113,7 +119,7 @@ class Encoder(nn.Module):
 
     def keep_blocks(self, count: int | None) -> Self:
         if count is not None:
-            raise GkdError(f"--blocks cuts a ViT, and {self.architecture} is not one.")
+            raise GkdError(f"--blocks cuts a ViT, and {self.architecture} is not one. In a recipe: --set blocks=null.")
         return self
 
     def fingerprint(self) -> str:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from timm.models import Eva, VisionTransformer
 from torch import nn
 
@@ -12,6 +10,7 @@ from gkd_offline import own_code
 from gkd_offline.encoders.conv import OWN_CONFIG, OWN_WEIGHTS, ConvEncoder, OwnEncoder
 from gkd_offline.encoders.encoder import ENCODER, REVISION, Encoder
 from gkd_offline.encoders.names import is_local
+from gkd_offline.encoders.stored import load_weights
 from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.encoders.weights import FORMAT_VERSION, create_model
 from gkd_offline.errors import GkdError
@@ -33,17 +32,8 @@ def load_encoder(source: Part, pretrained: bool = True, code: Iterable[Part] = (
     return encoder
 
 
-def load_weights(module: nn.Module, path: Path) -> nn.Module:
-    try:
-        module.load_state_dict(load_file(path), strict=True)
-    except (SafetensorError, RuntimeError, OSError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise GkdError(f"{path} is missing, is damaged, or does not fit the model: {reason}") from error
-    return module
-
-
 def _build(part: Part) -> nn.Module:
-    if not isinstance(model := own_code.build(own_code.find(part, {}, "--student")), nn.Module):
+    if not isinstance(model := own_code.build(own_code.find(part, {}, "--student"), (), {}), nn.Module):
         raise GkdError(f"{own_code.name_of(part)} must be an nn.Module.")
     return model
 

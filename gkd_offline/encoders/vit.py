@@ -84,7 +84,7 @@ class VitEncoder(Encoder):
         positions = self._resized_positions(grid, self.patch)
         unplaced = self.model.num_prefix_tokens + math.prod(grid) - positions.shape[1]
         positions = F.pad(positions, (0, 0, unplaced, 0))
-        if not (learned.requires_grad or torch.compiler.is_compiling()):
+        if isinstance(learned, nn.Parameter) and not (learned.requires_grad or torch.compiler.is_compiling()):
             self._fixed_positions = {(grid, learned.device): positions}
         return positions
 

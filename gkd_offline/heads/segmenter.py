@@ -4,27 +4,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from gkd_offline import own_code
 from gkd_offline.encoders.encoder import ENCODER, Encoder, Features, resize_map
-from gkd_offline.encoders.loading import load_encoder, load_weights
+from gkd_offline.encoders.loading import load_encoder
+from gkd_offline.encoders.stored import load_weights, save_weights
 from gkd_offline.errors import GkdError
-from gkd_offline.files import write_bytes, write_json
+from gkd_offline.files import write_json
 from gkd_offline.heads import HEADS
 from gkd_offline.heads.card import CARD, HEAD, ModelCard, read_card
 from gkd_offline.heads.head import EncoderShape, Head
 from gkd_offline.own_code import Part
-from gkd_offline.settings.base import flag
 
 
 def make_head(part: Part, encoder: EncoderShape, classes: int, options: Mapping[str, bool]) -> Head:
-    builder, name = own_code.find(part, HEADS, "--head"), own_code.name_of(part)
-    for option in options:
-        if not own_code.takes(builder, option):
-            raise GkdError(f"{flag(option)} does not apply to the head {name}.")
-    if not isinstance(head := own_code.build(builder, encoder, classes, **options), Head):
+    head, name = (
+        own_code.build(own_code.find(part, HEADS, "--head"), (encoder, classes), options),
+        own_code.name_of(part),
+    )
+    if not isinstance(head, Head):
         raise GkdError(f"The head {name} must be a subclass of gkd_offline.Head.")
     return head
 
@@ -58,7 +57,10 @@ class Segmenter(nn.Module):
 
     def save_head(self, folder: Path) -> None:
         """Write the head and then the card, whose presence marks a whole model."""
-        write_bytes(folder / HEAD, save({key: v.contiguous().clone() for key, v in self.head.state_dict().items()}))
+        save_weights(self.head, folder / HEAD)
+        self.save_card(folder)
+
+    def save_card(self, folder: Path) -> None:
         write_json(folder / CARD, self.card.model_dump(mode="json"))
 
 

@@ -26,11 +26,12 @@ from gkd_offline.heads.segmenter import Segmenter, load_segmenter
 from gkd_offline.methods.distillation import setup as distillation
 from gkd_offline.methods.distillation.lessons import Lessons
 from gkd_offline.methods.segmentation import setup as segmentation
-from gkd_offline.methods.segmentation.continuing import inherit
+from gkd_offline.methods.segmentation.continuing import inherit, with_model
 from gkd_offline.methods.segmentation.selection import select_data
 from gkd_offline.methods.views import LiveViews, live_targets
 from gkd_offline.recipes.graph import Step
 from gkd_offline.settings.cache import ViewSpec
+from gkd_offline.settings.training import FRESH
 from gkd_offline.stages.info import cache_info
 from gkd_offline.stages.plan import plan_cache
 from gkd_offline.training.sampler import first_draws
@@ -87,7 +88,7 @@ class _Estimator:
             teacher = Teacher(self._teacher(settings.teacher), spec, self.device, settings.precision)
             width, samples = teacher.width, images * (settings.views or 1)
             targets = partial(live_targets, teacher, settings.mask_target == "masked")
-        earlier = None if settings.init in ("pretrained", "random") else settings.init
+        earlier = None if settings.init in FRESH else settings.init
         student = self._encoder(earlier or settings.student or distillation.DEFAULT_STUDENT, settings)
         self.encoders[str(settings.out)], nothing = student, LiveViews([], spec, 1)
         lessons = Lessons(spec, width, images, nothing, nothing, targets, {})
@@ -104,8 +105,9 @@ class _Estimator:
 
     def segment(self, settings: Any) -> tuple[float, int]:
         if (earlier := self.models.get(settings.init)) is not None:
-            own = earlier.card.model_dump(include={"head", "crop", "image_size"} - settings.chosen)
-            settings = settings.model_copy(update={**own, "encoder": settings.init, "init": "pretrained"})
+            settings = with_model(settings, earlier.card, settings.init).taking(
+                encoder=settings.init, init="pretrained"
+            )
         settings = segmentation.with_defaults(inherit(settings) if settings.continues else settings)
         model = segmentation.make_method(
             settings, self._encoder(settings.encoder, settings), select_data(settings).train, []

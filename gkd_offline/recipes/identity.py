@@ -54,6 +54,8 @@ class Keys:
             values.pop("batch_size", None)
         # Left unset, these are chosen from the cache or the budget, so naming their default is a choice too.
         chosen = {"resize"} if kind == "distill" else {"codec", "views"} if "disk_budget" in values else set()
+        if kind == "segment" and getattr(settings, "continues", False):  # Or from the model that is continued.
+            chosen = {"crop", "resize", "upsample_masks", "ignored_as_negative"}
         values.update(settings.model_dump(include=chosen & settings.model_fields_set))
         values.update({key: own_code.identify(values[key]) for key in values.keys() & {"loss", "distill_loss", "head"}})
         inputs = {}

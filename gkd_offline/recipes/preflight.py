@@ -48,5 +48,5 @@ def _check(step: Step, model: Knowledge | None) -> Knowledge:
         open_for_scoring(settings, *model)
         return model
     inherited = {"ignore_label": model[1]} if model and settings.ignore_label is None else {}
-    first = select_data(settings.model_copy(update={**inherited, "init": "pretrained"})).train[0]
+    first = select_data(settings.taking(**inherited, init="pretrained")).train[0]
     return first.classes, first.ignore_label

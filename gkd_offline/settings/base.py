@@ -68,9 +68,13 @@ class Settings(BaseModel):
         fields = type(self).model_fields
         return {key: getattr(self, key) for key in keys if getattr(self, key) != fields[key].default}
 
+    def taking(self, **values: Any) -> Self:
+        """With values that come from elsewhere, and so do not count as chosen."""
+        return self.model_construct(set(self.chosen), **{**dict(self), **values})
+
     def filled(self, **defaults: Any) -> Self:
         """With these values for the settings that are None."""
-        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+        return self.taking(**{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -95,7 +99,7 @@ class Compute(Settings):
 
 
 class Loading(Compute):
-    workers: int | None = Field(None, ge=0, le=256)
+    workers: int | None = Field(default=None, ge=0, le=256)
     """Loader workers. Default: by the cores and the memory."""
 
 

@@ -11,6 +11,8 @@ from gkd_offline.settings.base import Code, Loading, Location, Many, Name, Names
 from gkd_offline.settings.cache import MAX_SIZE, Resize, ViewSpec, Windows
 from gkd_offline.settings.data import LabelledData
 
+FRESH = ("pretrained", "random")
+"""The values of --init that name no run or file."""
 Inference = Literal["auto", "whole", "windows"]
 OptimiserName = Literal["adamw", "muon"]
 
@@ -18,11 +20,11 @@ OptimiserName = Literal["adamw", "muon"]
 class Operation(Loading):
     """How a run is carried out. These may change when it is resumed."""
 
-    micro_batch: int | None = Field(None, ge=1)
+    micro_batch: int | None = Field(default=None, ge=1)
     """Images in one forward pass; gradients accumulate. Default: what fits in memory."""
     compile: bool | None = None
     """Compile repeated layers, such as the encoder's blocks. Default: on CUDA, from 1,000 steps."""
-    checkpoint_minutes: float = Field(5, ge=0)
+    checkpoint_minutes: float = Field(default=5, ge=0)
     """Time between checkpoints."""
     tracker: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Many] = ()
     """Also log to TensorBoard or Weights & Biases."""
@@ -174,7 +176,7 @@ class SegmentSettings(Training, LabelledData):
         if self.cache and not (self.soft_weight or (trains and self.distill_weight)):
             raise ValueError("--cache needs a --soft-weight above 0, or a --distill-weight and an encoder that trains")
         needs = {
-            "teacher": (trains or self.cache, "--unfreeze"),
+            "teacher": (self.soft_weight, "a --soft-weight above 0") if self.cache else (trains, "--unfreeze"),
             "encoder_lr_scale": (trains, "--unfreeze"),
             **dict.fromkeys(("records", "soft_weight"), (self.cache, "--cache")),
             **dict.fromkeys(
@@ -189,4 +191,4 @@ class SegmentSettings(Training, LabelledData):
 
     @property
     def continues(self) -> bool:
-        return self.init not in ("pretrained", "random")
+        return self.init not in FRESH

@@ -31,12 +31,15 @@ def fit(
 
     Without `info`, a run is the same if its schedule, its class's code and its plain attributes are.
     """
+    if not getattr(method, "samples", 0):
+        raise GkdError(f"{own_code.name_of(method)} needs `samples`, the number that make an epoch.")
     operation = operation or Operation()
     info = info or RunInfo(own_code.name_of(method), inputs={"method": own_code.identify(method)})
     run = Run(Path(out), info, schedule)
     accelerator = _join_job(operation, run.folder)
     with run.open(accelerator):
         if run.result is not None:
+            method.load(run.folder)
             return {**run.result, "already_finished": True}
         trainer = Trainer(method, schedule, operation, run, accelerator)
         trainer.train()

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from gkd_offline.devices.loading import Batch
-from gkd_offline.files import write_bytes
+from gkd_offline.encoders.stored import load_weights, save_weights
 from gkd_offline.training.sampler import Draw
 
+WEIGHTS = "weights.safetensors"
 Metrics = dict[str, float]
 
 
@@ -70,9 +70,13 @@ class Method(nn.Module):
 
     def save(self, folder: Path, history: list[Metrics]) -> dict[str, Any]:
         """Write what was trained, and return the facts for the run's result."""
-        state = {name: value.contiguous().clone() for name, value in self.state_dict().items()}
-        write_bytes(folder / "weights.safetensors", save(state))
+        save_weights(self, folder / WEIGHTS)
         return {}
+
+    def load(self, folder: Path) -> None:
+        """Take what a finished run saved, when `fit` is repeated."""
+        if (folder / WEIGHTS).is_file():
+            load_weights(self, folder / WEIGHTS)
 
     def tidy(self, folder: Path) -> None:
         """Remove what only an unfinished run needs."""

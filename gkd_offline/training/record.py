@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from gkd_offline.errors import GkdError
 from gkd_offline.files import read_json_lines, read_versioned
 from gkd_offline.settings.base import Settings
-from gkd_offline.training.identity import OPERATION
+from gkd_offline.training.identity import MAY_CHANGE, OPERATION
 
 FORMAT_VERSION = 2
 RUN, METRICS, CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.safetensors"
@@ -58,13 +58,28 @@ def as_begun(settings: S, attempt: Record | None) -> S:
     """Take from a stored run all that the user chose neither then nor now, whatever today's defaults are."""
     if attempt is None:
         return settings
-    fixed = {*attempt["chosen"], *settings.chosen, *attempt["inputs"], *OPERATION, "precision"}
+    fixed = {*attempt["chosen"], *settings.chosen, *attempt["inputs"], *OPERATION, *MAY_CHANGE}
     automatic = type(settings).model_fields.keys() - fixed
     stored = {key: value for key, value in attempt["settings"].items() if key in automatic}
-    return settings.model_copy(update={key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()})
+    return settings.taking(**{key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()})
 
 
-def origin(*sources: object) -> str | None:
-    """The run, among the settings that may name one, whose weights a new run begins with."""
-    folders = (Path(source).resolve() for source in sources if isinstance(source, str) and Path(source).is_dir())
-    return next((str(run) for folder in folders for run in (folder, folder.parent) if (run / RUN).is_file()), None)
+def run_holding(folder: Path) -> Path | None:
+    """The run that is this folder, or holds it as it does `last` and `encoder`."""
+    folder = folder.resolve()
+    return next((run for run in (folder, folder.parent, folder.parent.parent) if (run / RUN).is_file()), None)
+
+
+def origin(source: object) -> str | None:
+    """The run whose weights a setting names, if it names one."""
+    run = run_holding(Path(source)) if isinstance(source, str) and Path(source).is_dir() else None
+    return None if run is None else str(run)
+
+
+def ancestry(folder: Path) -> list[Path]:
+    """A run, the run that it began from, and so on, as far as they still exist."""
+    runs: list[Path] = []
+    while (folder / RUN).is_file() and folder not in runs:
+        runs.append(folder)
+        folder = Path(read_run(folder).get("started_from") or folder)
+    return runs

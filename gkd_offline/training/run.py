@@ -9,7 +9,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from gkd_offline.errors import GkdError, refuse_conflicts
+from gkd_offline.errors import refuse_conflicts
 from gkd_offline.files import append_json_line, claim, remove, write_bytes, write_json
 from gkd_offline.training.identity import resumed_identity
 from gkd_offline.training.record import CHECKPOINT, FORMAT_VERSION, METRICS, RUN, earlier_attempt, read_metrics
@@ -68,7 +68,7 @@ class Run:
                     self._roster.write(self.folder)
             try:
                 yield
-            except GkdError:
+            except Exception:  # A user's own code may raise anything.
                 if main:
                     write_json(self.folder / RUN, {**self.record, "failed": True})
                 raise

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import gkd_offline as gkd
+from gkd_offline.data.synthetic import write_scenes
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.sensitivity import bearable_rate
 from gkd_offline.training.roster import read_parts
@@ -50,7 +51,9 @@ def test_it_trains_on_and_validates_on_nothing_that_the_model_has_learned(tmp_pa
     data = shutil.copytree(scenes, tmp_path / "data")
     for part in ("images", "labels"):
         shutil.copytree(dusk / part, data / part / "dusk")
-    gkd.train_segmenter(init=model(), encoder=encoder, data=data, steps=5, val_fraction=0.25, out=tmp_path / "run")
+    gkd.train_segmenter(
+        init=model() / "last", encoder=encoder, data=data, steps=5, val_fraction=0.25, out=tmp_path / "run"
+    )
     assert not read_parts(tmp_path / "run")[1].keys() & read_parts(model())[0].keys()
     assert not same_weights(*(weights(run / "last", "head.safetensors") for run in (tmp_path / "run", model())))
 
@@ -60,7 +63,8 @@ def test_what_contradicts_the_model_is_refused(tmp_path, model, scenes, teacher,
         ({"head": "fast"}, "--head fast differs from the linear"),
         ({"encoder": teacher}, "brings its own encoder"),
         ({"init": encoder}, "Give a distillation run as --encoder"),
-        ({"upsample_masks": True}, "does not apply to the head linear"),
+        ({"blocks": 1}, "under a trained head"),
+        ({"upsample_masks": True}, "does not apply to LinearHead"),
     ]:
         with pytest.raises(gkd.GkdError, match=message):
             gkd.train_segmenter(**{"init": model(), "data": scenes, "out": tmp_path, **options})
@@ -111,3 +115,18 @@ def test_dinov2_bears_a_fraction_of_deits_rate():
         bearable_rate(load_encoder(real_weights(n)), pixels) for n in ("dinov2_vits14", "deit_tiny_patch16_224")
     )
     assert 1e-5 < dinov2 < min(7e-5, deit / 3)
+
+
+def test_an_inherited_ignore_label_never_hides_a_new_class(tmp_path, segment, scenes):
+    first, data = segment(tmp_path / "first", ignore_label=6, steps=0), shutil.copytree(scenes, tmp_path / "data")
+    (data / "classes.txt").write_text("\n".join([*gkd.load_model(first).classes, "bird"]))
+    with pytest.raises(gkd.GkdError, match="now a class"):
+        gkd.train_segmenter(init=first, data=data, steps=0, out=tmp_path / "second")
+
+
+def test_whole_images_are_not_chosen_untried(tmp_path, segment):
+    data = write_scenes(tmp_path / "data", 2, (128, 64), seed=0)
+    assert (
+        record(segment(tmp_path / "run", data=data, head="mask2former-lite", steps=0))["result"]["inference"]
+        == "windows"
+    )

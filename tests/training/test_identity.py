@@ -118,3 +118,24 @@ def test_the_report_keeps_a_random_start_apart(tmp_path, segment, dusk):
         gkd.evaluate(model=run, data=dusk)
     gkd.report(runs, out=tmp_path / "report.html", pictures=0)
     assert all(f"<th>{run.name}</th><td>1</td>" in (tmp_path / "report.html").read_text("utf-8") for run in runs)
+
+
+def test_ways_of_beginning_from_one_run_are_unlike(tmp_path, model, scenes):
+    starts = [{"init": model()}, {"init": model() / "last"}, {"encoder": model() / "last"}, {"encoder": model()}]
+    options = {"data": scenes, "head": "linear", "crop": 32, "steps": 0, "warmup_steps": 0}
+    for number, start in enumerate(starts):
+        gkd.train_segmenter(**start, **options, out=tmp_path / str(number))
+    assert len({repr(seedless_identity(read_run(tmp_path / str(number)), "it")) for number in range(4)}) == 4
+
+
+def test_a_resumed_run_validates_as_an_unbroken_one_and_may_skip_a_pair_that_broke(tmp_path, segment, scenes):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    patterns = "images: 'images/{name}.jpg'\nmasks: 'labels/{name}.png'\n"
+    (data / "dataset.yaml").write_text(patterns + "short_side: 64\ntrain_side: 24")
+    for name in ("resumed", "skipping"):
+        with stopping_at(1):
+            segment(tmp_path / name, data=data)
+    resumed, unbroken = (record(segment(tmp_path / name, data=data))["result"] for name in ("resumed", "unbroken"))
+    assert resumed["val_miou"] == unbroken["val_miou"]
+    (data / "labels/00003.png").unlink()
+    assert record(segment(tmp_path / "skipping", data=data, skip_bad_pairs=True))["result"]["steps"] == 3

@@ -92,6 +92,8 @@ class Distillation(Method):
         return _error((F.linear(ridge.normalised(own.student[:, 1:]), weight, bias), own) for own in tested)
 
     def begin(self, folder: Path) -> Metrics:
+        parts = (self._sample(64)[first::4] for first in range(min(4, self.samples)))
+        self.student.settle(self._clean(draws)["pixels"].to(self.mask_token.device) for draws in parts)
         if self.warm_start:
             count = max(64, min(256, 2**16 // self.lessons.spec.patches))
             self.loss.warm_start(self._stream(self.maker, self._sample(count)))

@@ -21,7 +21,7 @@ from gkd_offline.methods.distillation.lessons import Lessons, open_lessons
 from gkd_offline.methods.distillation.method import Distillation
 from gkd_offline.methods.views import BatchMaker
 from gkd_offline.settings.base import flag
-from gkd_offline.settings.training import DistillSettings
+from gkd_offline.settings.training import FRESH, DistillSettings
 from gkd_offline.training.record import as_begun, earlier_attempt, origin
 from gkd_offline.training.run import RunInfo
 from gkd_offline.training.sampler import first_draws
@@ -51,11 +51,10 @@ def set_up(wanted: DistillSettings, device: torch.device) -> tuple[Distillation,
         "cache": [without_secrets(cache) for cache in settings.cache],
         "student": settings.student if isinstance(settings.student, str) else student.architecture,
         "loss": own_code.identify(settings.loss),
-        "held_out": len(lessons.held_out),
+        "held_out": settings.held_out or len(lessons.held_out),
     }
-    if own_code.is_own(settings.student):
-        inputs["student"] += f" of {own_code.identify(settings.student or '')}"
-    start = settings.student if settings.init in ("pretrained", "random") else settings.init
+    inputs.update(own_code.identify_own(settings.student, *settings.code))
+    start = settings.student if settings.init in FRESH else settings.init
     facts = {"started_from": origin(start), "encoder_revision": revision}
     info = RunInfo("distill", resolved, inputs, wanted.chosen, lessons.roster, facts)
     return method, choose_schedule(settings, lessons.images, len(lessons.train), bearable), info
@@ -75,7 +74,7 @@ def choose_schedule(settings: DistillSettings, images: int, samples: int, bearab
 
 def load_student(settings: DistillSettings, revision: int) -> Encoder:
     wanted, init, code = settings.student, settings.init, [*settings.code, settings.student or ""]
-    if init in ("pretrained", "random"):
+    if init in FRESH:
         student = load_encoder(DEFAULT_STUDENT if wanted is None else wanted, init == "pretrained", code, revision)
         return student.keep_blocks(settings.blocks)
     if not Path(init).exists():

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from gkd_offline import own_code
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.errors import GkdError, some
-from gkd_offline.heads.card import CARD, HEAD, read_card
+from gkd_offline.heads.card import CARD, HEAD, ModelCard, read_card
 from gkd_offline.heads.segmenter import Segmenter, encoder_folder, head_of
 from gkd_offline.settings.base import flag
 from gkd_offline.settings.training import SegmentSettings
-from gkd_offline.training.record import RUN, read_run
+from gkd_offline.training.record import read_run, run_holding
 
 
 def inherit(settings: SegmentSettings) -> SegmentSettings:
@@ -30,10 +30,13 @@ def inherit(settings: SegmentSettings) -> SegmentSettings:
             raise GkdError(f"{flag(key)} {value} differs from the {getattr(card, key)} of --init {folder}.")
     if settings.encoder is not None and not _is_its_encoder(settings, folder):
         raise GkdError(f"--init {folder} brings its own encoder. Leave out --encoder.")
+    return with_model(settings, card, folder).taking(encoder=str(encoder_folder(folder)))
+
+
+def with_model(settings: SegmentSettings, card: ModelCard, holder: object) -> SegmentSettings:
     own = {**card.model_dump(include={"crop", "patch", "resize", "image_size", "ignore_label"}), **card.head_options}
     inherited = {key: value for key, value in own.items() if key not in settings.chosen}
-    head = head_of(card, [settings.head, *settings.code], folder)
-    return settings.model_copy(update={**inherited, "head": head, "encoder": str(encoder_folder(folder))})
+    return settings.taking(**inherited, head=head_of(card, [settings.head, *settings.code], holder))
 
 
 def _is_its_encoder(settings: SegmentSettings, folder: Path) -> bool:
@@ -41,8 +44,7 @@ def _is_its_encoder(settings: SegmentSettings, folder: Path) -> bool:
     encoder = settings.encoder
     if isinstance(encoder, str) and Path(encoder).resolve() == folder.resolve():
         return True
-    runs = [run for run in (folder, folder.resolve().parent) if (run / RUN).is_file()]
-    began_with = runs and read_run(runs[0])["inputs"]["encoder"]
+    began_with = (run := run_holding(folder)) and read_run(run)["inputs"]["encoder"]
     return load_encoder(encoder or "", code=settings.code).keep_blocks(settings.blocks).fingerprint() == began_with
 
 

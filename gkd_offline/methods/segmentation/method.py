@@ -25,11 +25,12 @@ from gkd_offline.progress import is_first_process
 from gkd_offline.settings.tools import Inferring
 from gkd_offline.settings.training import SegmentSettings
 from gkd_offline.training.checkpoint import load_state, read_notes, save_state
+from gkd_offline.training.identity import LAST
 from gkd_offline.training.method import Method, Metrics, Treatment
-from gkd_offline.training.sampler import Draw
+from gkd_offline.training.sampler import Draw, Sampler
 
-BEST, LAST = "best.safetensors", "last"
-CLEARLY_WORSE, AS_ACCURATE = 5, 0.5
+BEST = "best.safetensors"
+CLEARLY_WORSE, IMAGE_NOISE, AS_ACCURATE = 5, 10, 0.5
 """Points of mIoU."""
 
 
@@ -84,27 +85,31 @@ class Segmentation(Method):
 
     def begin(self, folder: Path) -> Metrics:
         remove(folder / BEST)  # Left by an attempt that never reached a checkpoint.
+        encoder, sampler = self.segmenter.encoder, Sampler(self.samples, 8, self.crops.seed + 1)
+        encoder.settle(self.crops(sampler.share(step))["pixels"].to(encoder.mean.device) for step in range(4))
         if self.start.probes:
-            probe(self.segmenter.head, self.segmenter.encode, self.crops, self.segmenter.encoder.mean.device)
+            probe(self.segmenter.head, self.segmenter.encode, self.crops, encoder.mean.device)
         if self.cache is not None:
             self.cache.begin(self.segmenter, self.crops)
         return self.validate(0, folder) if self.start.probes or self.start.is_trained else {}
 
-    def _score(self) -> float:
-        options = Inferring(precision=self.settings.precision, image_size=self.settings.image_size)
-        return fmean(score(Predictor(self.segmenter, options), data, show=False)["miou"] for data in self.val)
+    def _scored(self) -> list[dict[str, Any]]:
+        size = self.settings.image_size if "image_size" in self.settings.chosen else None
+        options = Inferring(precision=self.settings.precision, image_size=size)
+        return [score(Predictor(self.segmenter, options), data, show=False) for data in self.val]
 
     def validate(self, step: int, folder: Path) -> Metrics:
         if not self.val:
             return {}
-        miou, best = self._score(), folder / BEST
+        miou, best = fmean(domain["miou"] for domain in self._scored()), folder / BEST
         if is_first_process() and (not best.exists() or miou > read_notes(best)["val_miou"]):
             save_state(best, self.segmenter, {"val_miou": miou, "step": step})
         return {"val_miou": miou}
 
     def setback(self, history: list[Metrics]) -> str | None:
         first, later = _scores(history, at_start=True), _scores(history, at_start=False)
-        if not (first and later) or max(later) >= first[0] - CLEARLY_WORSE:
+        noise = IMAGE_NOISE / max(1, sum(len(data.pairs) for data in self.val)) ** 0.5
+        if not (first and later) or max(later) >= first[0] - CLEARLY_WORSE - noise:
             return None
         return f"its validation mIoU went from {first[0]:.1f} to at most {max(later):.1f}"
 
@@ -120,6 +125,7 @@ class Segmentation(Method):
             notes = load_state(folder / BEST, segmenter)
             facts.update(val_miou=self._choose_inference(notes["val_miou"]), best_step=notes["step"])
         (frozen or segmenter.encoder).save(folder / ENCODER)
+        segmenter.save_card(folder / LAST)
         segmenter.save_head(folder)
         return {**facts, "inference": "whole" if segmenter.card.whole_images else "windows"}
 
@@ -129,8 +135,10 @@ class Segmentation(Method):
         if self.settings.inference != "auto":
             return miou
         self.segmenter.card = card.model_copy(update={"whole_images": not card.whole_images})
-        scores = {card.whole_images: miou, not card.whole_images: self._score()}
-        whole = scores[True] >= scores[False] - AS_ACCURATE
+        other = self._scored()
+        scores = {card.whole_images: miou, not card.whole_images: fmean(domain["miou"] for domain in other)}
+        is_tried = card.whole_images or any(domain["protocol"]["inference"] != "windows" for domain in other)
+        whole = is_tried and scores[True] >= scores[False] - AS_ACCURATE
         self.segmenter.card = card.model_copy(update={"whole_images": whole})
         return scores[whole]
 

@@ -19,7 +19,7 @@ from gkd_offline.data.listing import MissingSplit, Pair
 from gkd_offline.digests import digest_of, files_fingerprint
 from gkd_offline.errors import GkdError
 from gkd_offline.settings.training import SegmentSettings
-from gkd_offline.training.record import Record
+from gkd_offline.training.record import Record, ancestry, read_run, run_holding
 from gkd_offline.training.roster import Roster, Stamps, read_parts
 
 log = logging.getLogger(__name__)
@@ -122,11 +122,17 @@ def _hold_out(source: Choice, settings: SegmentSettings) -> tuple[Choice, Choice
     count = min(MAX_HELD_OUT, len(pairs) - 1, max(1, round(len(pairs) * settings.val_fraction)))
     order = np.random.default_rng(2**32).permutation(len(pairs)).tolist()
     if settings.continues:  # What the model has trained on cannot judge it.
-        learned = {stamp for part in read_parts(Path(settings.init))[:1] for stamp in part.values()}
-        seen = [stamp in learned for stamp in _stamps(pool).values()]
+        learned = _learned(Path(settings.init))
+        seen = [_name(pool, pair) in learned for pair in pairs]
         order.sort(key=seen.__getitem__)
     kept, held = (Choice(pool, [pairs[i] for i in sorted(part)]) for part in (order[count:], order[:count]))
     return kept, held
+
+
+def _learned(model: Path) -> set[str]:
+    """The names of the pairs that trained a model, or any model that it continues."""
+    runs = ancestry(run_holding(model) or model)
+    return {name for run in runs for part in read_parts(run)[: len(read_run(run).get("sources", ()))] for name in part}
 
 
 def _is_labelled(choice: Choice) -> bool:

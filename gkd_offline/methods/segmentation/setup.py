@@ -22,7 +22,7 @@ from gkd_offline.encoders.sensitivity import bearable_rate
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.errors import GkdError
 from gkd_offline.heads.card import CARD, ModelCard, model_fingerprint, read_card
-from gkd_offline.heads.segmenter import Segmenter
+from gkd_offline.heads.segmenter import Segmenter, encoder_folder
 from gkd_offline.losses import make_loss
 from gkd_offline.methods.caches import Portion, open_portions
 from gkd_offline.methods.segmentation.continuing import carry_over, inherit
@@ -48,7 +48,8 @@ BEARABLE_SHARE = 1 / 3
 
 def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation, Schedule, RunInfo]:
     attempt = earlier_attempt(wanted.out)
-    settings = with_defaults(as_begun(inherit(wanted) if wanted.continues else wanted, attempt))
+    settings = as_begun(wanted, attempt)
+    settings = with_defaults(inherit(settings) if settings.continues else settings)
     data = select_data(settings, attempt)
     with seeded(settings.seed):
         encoder = _load_encoder(settings, attempt)
@@ -56,6 +57,7 @@ def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation,
         method = make_method(settings, encoder, data.train, data.val)
         if settings.continues:
             inputs["init"] = _continue(settings, method.segmenter)
+        inputs.update(own_code.identify_own(settings.encoder, settings.head, *settings.code))
         inputs.update(add_teaching(settings, method, attempt, device))
     schedule = choose_schedule(settings, method.samples, method.segmenter.head.lr_gain)
     method.validate_every = settings.val_every or max(200, schedule.steps // 10)
@@ -114,9 +116,12 @@ def _load_encoder(settings: SegmentSettings, attempt: Record | None) -> Encoder:
     revision = read_card(Path(settings.init)).encoder_revision if settings.continues else REVISION
     if not settings.continues and isinstance(source, str) and Path(source, CARD).is_file():
         log.warning("Only the encoder of %s is used, under a new head. --init %s keeps its head too.", source, source)
+        source = str(encoder_folder(Path(source)))
     revision = (attempt or {}).get("encoder_revision", revision)
     encoder = load_encoder(source, settings.init != "random", settings.code, revision)
     encoder.revision = revision
+    if settings.continues and settings.blocks not in (None, len(getattr(encoder.model, "blocks", ()))):
+        raise GkdError("--blocks would cut the encoder under a trained head. For a new head, use --encoder RUN.")
     return encoder.keep_blocks(settings.blocks)
 
 
@@ -152,6 +157,15 @@ def make_method(settings: SegmentSettings, encoder: Encoder, train: list[Dataset
 def _continue(settings: SegmentSettings, segmenter: Segmenter) -> str:
     """Returns a hash of the model that is continued."""
     card, folder = segmenter.card, Path(settings.init)
+    earlier, ignored = read_card(folder), settings.ignore_label
+    if (
+        "ignore_label" not in settings.chosen
+        and earlier.classes != card.classes
+        and ignored in range(len(card.classes))
+    ):
+        raise GkdError(f"{folder} ignores the label {ignored}, which is now a class. Give --ignore-label, such as 255.")
+    if settings.inference == "auto":
+        segmenter.card = card.model_copy(update={"whole_images": earlier.whole_images})
     smaller = Segmenter(segmenter.encoder, card.model_copy(update={"classes": card.classes[1:]}), settings.head)
     carry_over(folder, segmenter, smaller)
     return model_fingerprint(folder)
