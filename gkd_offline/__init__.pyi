@@ -5,15 +5,19 @@ from typing import Any, Literal
 
 from gkd_offline.cache.reader import open_cache as open_cache
 from gkd_offline.devices.allocator import keep_freed_memory as keep_freed_memory
+from gkd_offline.encoders.encoder import Features as Features
 from gkd_offline.errors import GkdError as GkdError
 from gkd_offline.errors import Interrupted as Interrupted
 from gkd_offline.evaluation.predictor import load_model as load_model
 from gkd_offline.heads.head import Head as Head
+from gkd_offline.heads.head import Labels as Labels
 from gkd_offline.losses.loss import Loss as Loss
+from gkd_offline.losses.loss import Tokens as Tokens
 from gkd_offline.settings.training import Operation as Operation
 from gkd_offline.training.fit import fit as fit
 from gkd_offline.training.method import Method as Method
 from gkd_offline.training.run import RunInfo as RunInfo
+from gkd_offline.training.sampler import Draw as Draw
 from gkd_offline.training.schedule import Schedule as Schedule
 
 __version__: str

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import sparse
 from torch import Tensor, nn
 
 from gkd_offline.devices.casting import lowered
@@ -55,6 +54,8 @@ class _SampleRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from scipy import sparse  # Importing it adds warning filters, which loading a model must not.
+
         table, x, y, weights, origin, pitch = (tensor.detach() for tensor in ctx.saved_tensors)
         rows, shares = _corners(x, y, weights, origin, pitch)
         grad = grad.contiguous()
