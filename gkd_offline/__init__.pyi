@@ -8,7 +8,7 @@ from gkd_offline.devices.allocator import keep_freed_memory as keep_freed_memory
 from gkd_offline.encoders.encoder import Features as Features
 from gkd_offline.errors import GkdError as GkdError
 from gkd_offline.errors import Interrupted as Interrupted
-from gkd_offline.evaluation.predictor import load_model as load_model
+from gkd_offline.evaluation.predictor import Predictor
 from gkd_offline.heads.head import Head as Head
 from gkd_offline.heads.head import Labels as Labels
 from gkd_offline.losses.loss import Loss as Loss
@@ -321,6 +321,34 @@ def export_onnx(
         int8: Quantise the encoder to 8 bits, for CPUs. It is calibrated on --images.
         images: Real pictures to check the file on. Default: generated scenes, or with --int8 the model's training images.
         overwrite: Replace a file that holds another model.
+        image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
+        inference: Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride.
+        stride: Step between windows. Default: two thirds of the crop.
+        code: A class of your own that a stored model is built on, as FILE.py:Class. Nothing else is ever imported.
+    """
+
+def load_model(
+    model: str | PathLike[str],
+    *,
+    scale: float | Sequence[float] = (1.0,),
+    flip: bool = False,
+    batch_size: int | None = None,
+    device: str | PathLike[str] | None = None,
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto",
+    image_size: int | None = None,
+    inference: Literal["auto", "whole", "windows"] = "auto",
+    stride: int | None = None,
+    code: str | PathLike[str] | Callable[..., Any] | Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+) -> Predictor:
+    """Load a trained model. Call it with a picture for its labels.
+
+    Args:
+        model: A gkd-segment run. Its best model is used; RUN/last is the last one.
+        scale: Test at this scale. Repeat to average several.
+        flip: Also average over the mirrored image.
+        batch_size: Images or windows in one pass. Default: by the device and their size. It halves if memory runs out.
+        device: Where the model runs, such as cpu or cuda:1. Default: a GPU if there is one.
+        precision: Arithmetic. auto: fp16 on CUDA, bf16 on a CPU that has it, else fp32.
         image_size: Short side at which images are seen. Default: the dataset's protocol, or as in training.
         inference: Whole images or sliding windows. auto: as the model was saved, and windows for huge images or a --stride.
         stride: Step between windows. Default: two thirds of the crop.

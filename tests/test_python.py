@@ -24,7 +24,7 @@ def test_importing_and_loading_a_model_leave_the_process_as_it_was(model, scenes
     """The libraries are imported first: what they do on import is not ours to undo."""
     code = f"""
 import ctypes, logging, os, random, warnings
-import numpy, timm, torch, scipy.optimize, scipy.sparse
+import numpy, timm, torch
 from PIL import Image
 
 def state():

@@ -1,6 +1,5 @@
 """Segmenting images of any size with a trained model."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -26,6 +25,7 @@ from gkd_offline.evaluation.inputs import Picture, as_image, is_batch
 from gkd_offline.evaluation.passes import Passes
 from gkd_offline.evaluation.windows import Mosaic
 from gkd_offline.heads.segmenter import Segmenter, load_segmenter
+from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import InferenceSettings, Inferring
 
 T = TypeVar("T")
@@ -201,7 +201,7 @@ def named_device(name: str | None) -> torch.device:
         raise GkdError(f"--device {name} cannot be used: {str(error).splitlines()[0][:200]}") from None
 
 
-def load_model(model: str | os.PathLike[str], **options: Any) -> Predictor:
-    """Load a trained model. The options are `predict`'s: device, precision, image_size, scale, flip and so on."""
-    settings = InferenceSettings.parse({"model": model, **options})
+@command(InferenceSettings, "model")
+def load_model(settings: InferenceSettings) -> Predictor:
+    """Load a trained model. Call it with a picture for its labels."""
     return open_predictor(settings.model, settings)

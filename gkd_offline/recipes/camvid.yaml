@@ -25,15 +25,15 @@ stages:
   best_cache: {<<: *cache, views: 16}
   proxy_cache: {<<: *cache, images: $photos, views: 4}
 
-  proxy: {run: distill, cache: $proxy_cache, student: $student, steps: $steps}
+  proxy: {run: distill, corrupt: 0, cache: $proxy_cache, student: $student, steps: $steps}
   headline:
-    <<: &distill {run: distill, cache: $cache, student: $student, steps: $steps}
+    <<: &distill {run: distill, corrupt: 0, cache: $cache, student: $student, steps: $steps}
     grid: {seed: $seeds}
     variants:
       gkd: {}
       gkd-after-proxy: {init: $proxy}
   live:
-    <<: [{run: distill, student: $student, steps: $steps}, *cache]
+    <<: [{run: distill, corrupt: 0, student: $student, steps: $steps}, *cache]
     grid: {seed: $seeds}
   ablation:
     <<: *distill
@@ -49,7 +49,7 @@ stages:
       long-random-heads: {steps: $long_steps, warm_start: false}
       cnn: {student: $cnn}
   candidate:
-    <<: &fast {run: distill, optimiser: muon, loss: mse, mask_weight: 0}
+    <<: &fast {run: distill, corrupt: 0, optimiser: muon, loss: mse, mask_weight: 0}
     cache: $cache
     steps: 150
     grid: {student: $candidates}
@@ -57,7 +57,7 @@ stages:
 
   seeded_probe:
     <<: &probe {run: segment, data: $source, val: $camvid/val, ignore_label: 11, head: linear, crop: 168, patch: 14,
-                image_size: 168, steps: 400, val_every: 400}
+                image_size: 168, steps: 400, val_every: 400, corrupt: 0, inference: windows}
     grid: {seed: $seeds}
     variants:
       teacher: {encoder: $teacher}

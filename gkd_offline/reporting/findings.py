@@ -10,7 +10,7 @@ from gkd_offline.errors import GkdError
 from gkd_offline.files import read_versioned
 from gkd_offline.reporting.scores import Score, kept_scores
 from gkd_offline.training.identity import seedless_identity
-from gkd_offline.training.record import FORMAT_VERSION, RUN, read_run
+from gkd_offline.training.record import FORMAT_VERSION, RUN, ancestry, read_run
 
 Group = dict[Path, list[Score]]
 """Models that differ only in their seeds, each with its scores."""
@@ -47,14 +47,10 @@ class Findings:
         }
 
     def _add_run(self, folder: Path) -> None:
-        if folder in self.runs:
-            return
-        if (earlier := _earlier_run(folder)) is not None:
-            self._add_run(earlier)
-        label = folder.name if folder.name not in self.runs.values() else str(folder)
-        self.runs[folder] = label
-        if scores := kept_scores(folder):
-            self.groups[self._group_names.setdefault(digest_of([_lineage(folder)]), label)][folder] = scores
+        for run in (run for run in reversed(ancestry(folder)) if run not in self.runs):
+            self.runs[run] = label = run.name if run.name not in self.runs.values() else str(run)
+            if scores := kept_scores(run):
+                self.groups[self._group_names.setdefault(digest_of([_lineage(run)]), label)][run] = scores
 
     def _add_recipe(self, path: Path, prefix: str) -> None:
         summary, root = read_versioned(path, FORMAT_VERSION), path.parent.resolve()
@@ -83,13 +79,9 @@ def _scored_model(root: Path, stage: dict[str, Any], result: dict[str, Any]) -> 
     return root / "stages" / named.name if named.name in stage["parents"] else named.resolve()
 
 
-def _earlier_run(folder: Path) -> Path | None:
-    """The run whose encoder this one started from."""
-    earlier = read_run(folder).get("started_from")
-    return Path(earlier) if earlier and (Path(earlier) / RUN).is_file() and Path(earlier) != folder else None
-
-
 def _lineage(folder: Path) -> Any:
     """All that shaped a run and those before it, except for seeds."""
-    earlier = _earlier_run(folder)
-    return seedless_identity(read_run(folder), earlier and _lineage(earlier))
+    lineage = None
+    for run in reversed(ancestry(folder)):
+        lineage = seedless_identity(read_run(run), lineage)
+    return lineage

@@ -47,6 +47,8 @@ def _mask_costs(logits: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
 
 def _assign(costs: Tensor, counts: Sequence[int]) -> Tensor:
     """From (B, L, Q, T) costs. This is the training step's one wait for the device."""
+    from scipy.optimize import linear_sum_assignment  # Only training needs it.
+
     table = costs.nan_to_num(1e6, 1e6, -1e6).cpu().numpy()
     batch, layers, queries, most = table.shape
     matched = np.full((batch, most, layers), queries)

@@ -27,8 +27,9 @@ from gkd_offline.training.record import PICTURES
 from gkd_offline.training.sampler import Draw, Sampler, first_draws
 
 SHOWN, PROBED_TOKENS = 4, 8192
-# An error that has grown by both is clearly worse. Masks and corruption may cost a near-perfect student a little.
-WORSE_BY_FACTOR, WORSE_BY = 1.1, 0.1
+# A student is clearly worse once it has lost this share of what it explained of the teacher. A copy of the teacher
+# loses a tenth to masks and corruption, and is no worse for it. A wrecked one loses most.
+LOST_SHARE, LEAST_RISE = 0.25, 0.1
 
 
 class Distillation(Method):
@@ -113,7 +114,7 @@ class Distillation(Method):
 
     def setback(self, history: list[Metrics]) -> str | None:
         first, last = (_series(history, "probe_error")[index] for index in (0, -1))
-        if last <= WORSE_BY_FACTOR * first + WORSE_BY:
+        if last <= first + max(LOST_SHARE * (1 - first), LEAST_RISE * max(1, first)):
             return None
         return f"the error of a linear fit to the teacher's tokens went from {first:.2f} to {last:.2f}"
 
