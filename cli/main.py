@@ -46,7 +46,7 @@ def _show_stages(result: Result) -> None:
     show_table(rows)
     for stage in result["stages"]:
         if stage["kind"] == "segment" and "result" in stage:
-            click.echo(f"Model {stage['label']}: {stage['folder']}")
+            click.echo(f"{stage['label']}: {stage['folder']}")
     for key in ("note", "report"):
         if key in result:
             click.echo(f"{key.capitalize()}: {result[key]}")
