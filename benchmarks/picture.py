@@ -1,4 +1,4 @@
-"""`python -m benchmarks.picture RUNS FRAME...`: the results page's picture, from the `camvid` recipe's models."""
+"""`python -m benchmarks.picture RUNS FRAME...`: the CamVid page's picture, from the `camvid` recipe's models."""
 
 import json
 from pathlib import Path
@@ -49,7 +49,7 @@ def _tiles(models: dict[str, Predictor], frame: Path) -> dict[str, Image.Image]:
 @click.command()
 @click.argument("runs", type=click.Path(exists=True, path_type=Path))
 @click.argument("frames", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--out", default="docs/results.png", show_default=True)
+@click.option("--out", default="docs/camvid.png", show_default=True)
 def main(runs: Path, frames: tuple[Path, ...], out: str) -> None:
     """Draw a row of features and predictions for each frame. RUNS is the recipe's --out."""
     models = _models(runs)
