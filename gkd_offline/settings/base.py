@@ -70,7 +70,8 @@ class Settings(BaseModel):
 
     def taking(self, **values: Any) -> Self:
         """With values that come from elsewhere, and so do not count as chosen."""
-        return self.model_construct(set(self.chosen), **{**dict(self), **values})
+        construct: Callable[..., Self] = type(self).model_construct
+        return construct(set(self.chosen), **{**dict(self), **values})
 
     def filled(self, **defaults: Any) -> Self:
         """With these values for the settings that are None."""

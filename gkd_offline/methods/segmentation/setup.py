@@ -53,7 +53,11 @@ def set_up(wanted: SegmentSettings, device: torch.device) -> tuple[Segmentation,
     data = select_data(settings, attempt)
     with seeded(settings.seed):
         encoder = _load_encoder(settings, attempt)
-        inputs = {**data.inputs, "encoder": encoder.fingerprint(), "classes": digest_of(data.train[0].classes.names)}
+        inputs: dict[str, Any] = {
+            **data.inputs,
+            "encoder": encoder.fingerprint(),
+            "classes": digest_of(data.train[0].classes.names),
+        }
         method = make_method(settings, encoder, data.train, data.val)
         if settings.continues:
             inputs["init"] = _continue(settings, method.segmenter)
