@@ -70,7 +70,7 @@ class Settings(BaseModel):
 
     def taking(self, **values: Any) -> Self:
         """With values that come from elsewhere, and so do not count as chosen."""
-        construct: Callable[..., Self] = type(self).model_construct
+        construct: Callable[..., Any] = type(self).model_construct  # mypy cannot tell that it gives Self.
         return construct(set(self.chosen), **{**dict(self), **values})
 
     def filled(self, **defaults: Any) -> Self:
