@@ -98,13 +98,18 @@ class Encoder(nn.Module):
         if self.learns_statistics:
             update_bn(batches, self)
 
+    def in_whole_patches(self, size: Sequence[int]) -> tuple[int, int]:
+        """The height and width that `forward` fills a picture up to."""
+        height, width = (-(-side // self.patch) * self.patch for side in size)
+        return height, width
+
     def pad(self, pixels: Tensor, height: int, width: int) -> Tensor:
         right, low = width - pixels.shape[-1], height - pixels.shape[-2]
         return F.pad(pixels - self.mean, (0, right, 0, low)) + self.mean if right or low else pixels
 
     def forward(self, pixels: Tensor, masking: Masking | None = None, maps: bool = False) -> Features:
-        rows, columns = (-(-side // self.patch) for side in pixels.shape[-2:])
-        pixels = self.pad(pixels, rows * self.patch, columns * self.patch)
+        height, width = self.in_whole_patches(pixels.shape[-2:])
+        pixels, rows, columns = self.pad(pixels, height, width), height // self.patch, width // self.patch
         with fastest_attention(pixels.device):
             tokens, found = self._encode((pixels - self.mean) / self.std, (rows, columns), masking, maps)
         return Features(tokens, found, (rows, columns), pixels)

@@ -98,7 +98,7 @@ class Predictor:
 
     @property
     def class_list(self) -> Classes:
-        return Classes(self.card.classes, self.card.colours)
+        return self.card.class_list
 
     def protocol(self, ref: DataRef | None = None) -> Protocol:
         """The size that was asked for, or else a dataset's own protocol, or else the size that the model knows."""
@@ -147,7 +147,7 @@ class Predictor:
 
     def on_pixels(self, coarse: Tensor, shape: Sequence[int], whole: bool) -> Tensor:
         """(B, K, ...) scores for just the (H, W) pixels, without the encoder's padding. If `whole`, perhaps coarse."""
-        padded = tuple(-(-side // self.card.patch) * self.card.patch for side in shape)
+        padded = self.model.encoder.in_whole_patches(shape)
         return coarse if whole and padded == tuple(shape) else resize_map(coarse, padded)[..., : shape[0], : shape[1]]
 
     def _tasks(self, items: Iterable[tuple[Prepared, T]], decide: Decide) -> Iterator[_Task]:

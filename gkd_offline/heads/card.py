@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from gkd_offline.data.classes import Classes
 from gkd_offline.digests import digest, digest_of
 from gkd_offline.errors import GkdError
 from gkd_offline.files import read_versioned
@@ -30,6 +31,10 @@ class ModelCard(Settings):
     classes: tuple[str, ...]
     colours: tuple[tuple[int, int, int], ...] | None
     ignore_label: int | None
+
+    @property
+    def class_list(self) -> Classes:
+        return Classes(self.classes, self.colours)
 
     @property
     def padded(self) -> int:

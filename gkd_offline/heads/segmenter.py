@@ -50,9 +50,9 @@ class Segmenter(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """A model that works in windows fills smaller pixels up to its crop, and gives scores for all of that."""
-        least, patch = 0 if self.card.whole_images else self.card.crop, self.card.patch
+        least = 0 if self.card.whole_images else self.card.crop
         height, width = (max(least, side) for side in pixels.shape[-2:])
-        padded = [-(-side // patch) * patch for side in (height, width)]
+        padded = self.encoder.in_whole_patches((height, width))
         return resize_map(self.coarse_scores(self.encoder.pad(pixels, *padded)), padded)[..., :height, :width]
 
     def save_head(self, folder: Path) -> None:

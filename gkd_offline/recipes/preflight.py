@@ -38,7 +38,7 @@ def _model_of(step: Step, models: dict[Path, Knowledge]) -> Knowledge | None:
     if folder in models:
         return models[folder]
     card = read_card(folder)
-    return Classes(card.classes, card.colours), card.ignore_label
+    return card.class_list, card.ignore_label
 
 
 def _check(step: Step, model: Knowledge | None) -> Knowledge:

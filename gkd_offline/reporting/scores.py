@@ -6,7 +6,7 @@ from typing import Any
 
 from gkd_offline.digests import digest_of
 from gkd_offline.files import read_versioned, write_json
-from gkd_offline.training.record import FORMAT_VERSION, RUN, SCORES, read_run
+from gkd_offline.training.record import FORMAT_VERSION, SCORES, read_run, run_holding
 
 Score = dict[str, Any]
 """A domain of `eval`'s result, with its "name"."""
@@ -14,7 +14,7 @@ Score = dict[str, Any]
 
 def run_of(model: Path) -> dict[str, Any]:
     """The record of the run that made a model, which for RUN/last lies above it. Empty if it is gone."""
-    return next((read_run(folder) for folder in (model, model.resolve().parent) if (folder / RUN).is_file()), {})
+    return read_run(run) if (run := run_holding(model)) else {}
 
 
 def conditions(score: Score) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from gkd_offline.data.checks import open_for_scoring
-from gkd_offline.data.classes import Classes
 from gkd_offline.data.datasets import Dataset
 from gkd_offline.data.fingerprints import is_source
 from gkd_offline.errors import GkdError, repeated
@@ -34,7 +33,7 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     if twice := repeated(model.resolve() for model in settings.models):
         raise GkdError(f"--model {twice[0]} is given twice.")
     cards = [read_card(model) for model in settings.models]
-    readings = [(Classes(card.classes, card.colours), card.ignore_label) for card in cards]
+    readings = [(card.class_list, card.ignore_label) for card in cards]
     opened = {reading: open_for_scoring(settings, *reading) for reading in dict.fromkeys(readings)}
     results = [_evaluate(model, opened[own], settings) for model, own in zip(settings.models, readings, strict=True)]
     result = results[0] if len(results) == 1 else {"models": results}

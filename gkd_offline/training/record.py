@@ -67,12 +67,14 @@ def as_begun(settings: S, attempt: Record | None) -> S:
 def run_holding(folder: Path) -> Path | None:
     """The run that is this folder, or holds it as it does `last` and `encoder`."""
     folder = folder.resolve()
-    return next((run for run in (folder, folder.parent, folder.parent.parent) if (run / RUN).is_file()), None)
+    return next((run for run in (folder, folder.parent) if (run / RUN).is_file()), None)
 
 
 def origin(source: object) -> str | None:
     """The run whose weights a setting names, if it names one."""
-    run = run_holding(Path(source)) if isinstance(source, str) and Path(source).is_dir() else None
+    if not (isinstance(source, str) and Path(source).is_dir()):
+        return None
+    run = run_holding(Path(source)) or run_holding(Path(source).resolve().parent)  # RUN/last/encoder lies deeper.
     return None if run is None else str(run)
 
 

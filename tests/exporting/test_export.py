@@ -161,3 +161,10 @@ def test_bench_says_what_fits_before_any_training(monkeypatch, student, model):
     assert trained["onnx_milliseconds"] > 0
     text = cli("gkd-segment", "bench", "--encoder", student, "--image-size", 32, "--size", "64x48", "--budget", 1e-6)
     assert "None fits" in text.stdout
+
+
+def test_an_untrained_model_is_timed_in_onnxruntime_only_when_asked(student):
+    line = ["gkd-segment", "bench", "--encoder", student, "--head", "linear", "--image-size", 32, "--size", "64x48"]
+    (plain,), (asked,) = cli_json(*line)["models"], cli_json(*line, "--onnx")["models"]
+    assert "onnx_milliseconds" not in plain
+    assert asked["onnx_milliseconds"] > 0

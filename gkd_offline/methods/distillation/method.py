@@ -1,6 +1,6 @@
 """A student with its loss."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -100,17 +100,21 @@ class Distillation(Method):
             self.loss.warm_start(self._stream(self.maker, self._sample(count)))
         return self.end(0, folder)
 
-    @torch.no_grad()
     def validate(self, step: int, folder: Path) -> Metrics:
-        """The relative squared error of the teacher's patches, as predicted from the student's."""
+        return self._held_out_error(self._probe_error)
+
+    def end(self, step: int, folder: Path) -> Metrics:
+        probed = self._probe_error()
+        return {**self._held_out_error(lambda: probed), "probe_error": probed}
+
+    @torch.no_grad()
+    def _held_out_error(self, probe: Callable[[], float]) -> Metrics:
+        """The relative squared error of the teacher's patches, as the loss predicts them, or else as `probe` does."""
         if not len(self._held_out.views):
             return {}
         predictions = ((self.loss.predict(tokens), tokens) for tokens in self._held_out_tokens())
         first = next(predictions)
-        return {"held_out_error": self._probe_error() if first[0] is None else _error(chain([first], predictions))}
-
-    def end(self, step: int, folder: Path) -> Metrics:
-        return {**self.validate(step, folder), "probe_error": self._probe_error()}
+        return {"held_out_error": probe() if first[0] is None else _error(chain([first], predictions))}
 
     def setback(self, history: list[Metrics]) -> str | None:
         first, last = (_series(history, "probe_error")[index] for index in (0, -1))

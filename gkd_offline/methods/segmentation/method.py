@@ -52,7 +52,7 @@ class Segmentation(Method):
     ) -> None:
         super().__init__()
         self.segmenter, self.crops, self.val, self.start, self.settings = segmenter, crops, val, start, settings
-        self.samples, self.validate_every = len(crops.samples), settings.val_every
+        self.samples = len(crops.samples)
         self.distillation: LiveTeaching | None = None
         self.cache: CacheTeaching | None = None
         self.encoder_lr_scale = 1.0
