@@ -41,6 +41,9 @@ class Features(NamedTuple):
         """The patch tokens as a (B, C, rows, columns) map."""
         return as_map(self.tokens[:, 1:], self.grid)
 
+    def in_fp32(self) -> "Features":
+        return self._replace(tokens=self.tokens.float(), maps=[part.float() for part in self.maps])
+
     def rows(self, start: int, stop: int | None) -> "Features":
         """Those of some of the images."""
         maps = [part[start:stop] for part in self.maps]

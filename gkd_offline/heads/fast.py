@@ -31,9 +31,13 @@ class FastHead(Head):
         self.fine_look = nn.Conv2d(16, 4, 1)
         self.wide, self.near, self.fine = Smoothing(2), Smoothing(1), Smoothing(1)
 
+    @staticmethod
+    def normalised(tokens: Tensor) -> Tensor:
+        return F.layer_norm(tokens, tokens.shape[-1:])
+
     def forward(self, features: Features) -> Tensor:
         """Logits at half of the pixels' resolution."""
-        tokens = F.layer_norm(features.tokens[:, 1:], features.tokens.shape[-1:])
+        tokens = self.normalised(features.tokens[:, 1:])
         detail = F.pixel_shuffle(as_map(self.detail(tokens), features.grid).float(), CELLS)
         logits = resize_map(as_map(self.classify(tokens), features.grid).float(), detail.shape[2:])
         halved = self.halve((features.pixels.float() - PIXEL_CENTRE) / PIXEL_SPREAD)

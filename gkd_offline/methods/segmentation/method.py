@@ -19,7 +19,7 @@ from gkd_offline.evaluation.scoring import score
 from gkd_offline.files import remove
 from gkd_offline.heads.segmenter import Segmenter
 from gkd_offline.methods.segmentation.crops import CropMaker, labels_of
-from gkd_offline.methods.segmentation.probing import probe
+from gkd_offline.methods.segmentation.probing import encoded_crops, fit_head
 from gkd_offline.methods.segmentation.teaching import CacheTeaching, LiveTeaching
 from gkd_offline.progress import is_first_process
 from gkd_offline.settings.tools import Inferring
@@ -87,10 +87,12 @@ class Segmentation(Method):
         remove(folder / BEST)  # Left by an attempt that never reached a checkpoint.
         encoder, sampler = self.segmenter.encoder, Sampler(self.samples, 8, self.crops.seed + 1)
         encoder.settle(self.crops(sampler.share(step))["pixels"].to(encoder.mean.device) for step in range(4))
-        if self.start.probes:
-            probe(self.segmenter.head, self.segmenter.encode, self.crops, encoder.mean.device)
         if self.cache is not None:
             self.cache.begin(self.segmenter, self.crops)
+        if self.start.probes:
+            taught = [] if self.cache is None else self.cache.soft_terms(self.segmenter)
+            labelled = encoded_crops(self.segmenter.encode, self.crops, encoder.mean.device)
+            fit_head(self.segmenter.head, labelled, extra=taught)
         return self.validate(0, folder) if self.start.probes or self.start.is_trained else {}
 
     def _scored(self) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """What a teacher adds to the labels: a live one on the labelled crops, or a cache with pictures of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,16 +14,18 @@ from gkd_offline.devices.loading import Batch, to_device
 from gkd_offline.encoders.encoder import Features, Grid, as_map, as_tokens, resize_map
 from gkd_offline.encoders.teacher import Teacher
 from gkd_offline.heads.fast import FastHead
+from gkd_offline.heads.head import Head
 from gkd_offline.heads.segmenter import Segmenter
 from gkd_offline.losses.loss import Loss, Tokens
 from gkd_offline.methods.caches import Portion
 from gkd_offline.methods.segmentation.crops import CropMaker
-from gkd_offline.methods.segmentation.probing import probe
+from gkd_offline.methods.segmentation.labeller import fit_labeller
+from gkd_offline.methods.segmentation.probing import BATCH, MOST_CROPS, Term, encoded_crops
 from gkd_offline.methods.views import BatchMaker, CachedViews, cached_targets
 from gkd_offline.settings.training import SegmentSettings
 from gkd_offline.training.sampler import Draw, Sampler
 
-WARM_START_RECORDS, WARM_START_BATCH = 128, 8
+WARM_START_RECORDS, LABELLER_RECORDS, LABELLER_TOKENS = 128, 1024, 80_000
 
 
 class LiveTeaching(nn.Module):
@@ -47,7 +49,7 @@ class TeacherShape:
 class CacheTeaching(nn.Module):
     """Each record teaches through the teacher's tokens, and through the classes that a head of the teacher's sees.
 
-    That head is fitted on the labelled images before the first step, which is all that the teacher runs for.
+    That head is fitted before the first step. The teacher runs only for that, on the labelled images.
     """
 
     def __init__(
@@ -80,12 +82,34 @@ class CacheTeaching(nn.Module):
     def begin(self, student: Segmenter, crops: CropMaker) -> None:
         device = student.encoder.mean.device
         if self.settings.soft_weight:
-            teacher, zoom = self.load_teacher(), self.spec.size / crops.crop
-            probe(self.head, lambda pixels: self._features(teacher(pixels), pixels), replace(crops, zoom=zoom), device)
+            teacher, zoomed = self.load_teacher(), replace(crops, zoom=self.spec.size / crops.crop)
+            labelled = encoded_crops(lambda pixels: self._features(teacher(pixels), pixels), zoomed, device)
+            fit_labeller(self.head, labelled, self._some_tokens(device))
         if self.loss is not None:
-            starts = range(0, min(len(self.maker.views), WARM_START_RECORDS), WARM_START_BATCH)
-            draws = ([self.sampler.draw(start + n) for n in range(WARM_START_BATCH)] for start in starts)
-            self.loss.warm_start(self._first_tokens(student, to_device(self.maker(own), device)) for own in draws)
+            sample = self._first_records(WARM_START_RECORDS, device)
+            self.loss.warm_start(self._first_tokens(student, records) for records in sample)
+
+    @torch.no_grad()
+    def soft_terms(self, student: Segmenter) -> list[Term]:
+        """The soft labels' loss on some records, for fitting the student's head while its encoder stands still."""
+        terms: list[Term] = []
+        for records in self._first_records(MOST_CROPS if self.settings.soft_weight else 0, student.encoder.mean.device):
+            features = student.encode(self.student_pixels(records, student.card.padded)).in_fp32()
+            terms.append(partial(self._soft, student.head, features, self._labels(self.targets(records), records)))
+        return terms
+
+    def _first_records(self, most: int, device: torch.device) -> Iterator[Batch]:
+        for start in range(0, min(len(self.maker.views), most), BATCH):
+            yield to_device(self.maker([self.sampler.draw(start + n) for n in range(BATCH)]), device)
+
+    def _some_tokens(self, device: torch.device) -> Tensor:
+        """(N, C) patch tokens from all over the caches."""
+        generator, found = torch.Generator().manual_seed(0), []
+        each = LABELLER_TOKENS * BATCH // min(len(self.maker.views), LABELLER_RECORDS)
+        for records in self._first_records(LABELLER_RECORDS, device):
+            tokens = self.targets(records)[:, 1:].flatten(0, 1)
+            found.append(tokens[torch.randperm(len(tokens), generator=generator)[:each].to(device)])
+        return torch.cat(found)
 
     @torch.no_grad()
     def _first_tokens(self, student: Segmenter, records: Batch) -> Tokens:
@@ -107,13 +131,19 @@ class CacheTeaching(nn.Module):
             pair = Tokens(features.tokens, self._on_grid(tokens, features.grid))
             terms["distill"] = self.settings.distill_weight * self.loss(pair)["loss"]
         if self.settings.soft_weight:
-            with torch.no_grad():
-                wanted = self.head.probabilities(self.head(self._features(tokens, records["pixels"])))
-            scores = student.head.scores(student.head(features))
-            size = [max(side, theirs // 2) for side, theirs in zip(scores.shape[2:], wanted.shape[2:], strict=True)]
-            found = student.head.probabilities(resize_map(scores, size))
-            terms["soft"] = self.settings.soft_weight * soft_loss(found, resize_map(wanted, size))
+            terms["soft"] = self._soft(student.head, features, self._labels(tokens, records))
         return terms
+
+    @torch.no_grad()
+    def _labels(self, tokens: Tensor, records: Batch) -> Tensor:
+        """(B, K, h, w) probabilities, at a quarter of the records' resolution."""
+        return F.avg_pool2d(self.head.probabilities(self.head(self._features(tokens, records["pixels"]))), 2)
+
+    def _soft(self, head: Head, features: Features, wanted: Tensor) -> Tensor:
+        scores = head.scores(head(features))
+        size = [max(side, theirs) for side, theirs in zip(scores.shape[2:], wanted.shape[2:], strict=True)]
+        found = head.probabilities(resize_map(scores, size))
+        return self.settings.soft_weight * soft_loss(found, resize_map(wanted, size))
 
 
 def soft_loss(found: Tensor, wanted: Tensor) -> Tensor:
