@@ -29,8 +29,8 @@ from gkd_offline.settings.base import command
 from gkd_offline.settings.tools import InferenceSettings, Inferring
 
 T = TypeVar("T")
-HUGE = 6
-"""An image of more than so many crops' area is seen in windows, even by a model that sees others whole."""
+HUGE, SMALL = 6, 512**2
+"""An image of over `HUGE` crops is seen in windows even by a model that sees others whole, unless it is `SMALL`."""
 
 
 class Framing(NamedTuple):
@@ -109,7 +109,8 @@ class Predictor:
     def sees_whole(self, seen: Size) -> bool:
         if self.settings.inference != "auto":
             return self.settings.inference == "whole"
-        return self.card.whole_images and not self.settings.stride and seen[0] * seen[1] <= HUGE * self.card.crop**2
+        most = max(HUGE * self.card.crop**2, SMALL if self.card.image_size else 0)
+        return self.card.whole_images and not self.settings.stride and seen[0] * seen[1] <= most
 
     def framing(self, size: Size, protocol: Protocol) -> Framing:
         framing, step = Framing([], self.sees_whole(protocol.seen_size(size))), self.model.encoder.stride

@@ -94,3 +94,11 @@ def test_a_batch_that_does_not_fit_is_halved(monkeypatch, model, dusk):
     room = 0
     with pytest.raises(gkd.GkdError, match="--image-size"):
         gkd.evaluate(**line)
+
+
+def test_a_wide_frame_that_is_resized_to_few_pixels_is_seen_whole(model):
+    predictor = gkd.load_model(model("fast"))
+    predictor.card = predictor.card.model_copy(update={"whole_images": True, "crop": 112, "image_size": 140})
+    assert [predictor.sees_whole((width, 140)) for width in (280, 700, 2000)] == [True, True, False]
+    predictor.card = predictor.card.model_copy(update={"image_size": None})
+    assert not predictor.sees_whole((700, 140))
