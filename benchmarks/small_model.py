@@ -1,32 +1,60 @@
 """`python -m benchmarks.small_model DATA NAME=RUN...`: trained models beside the peer, in accuracy and in time."""
 
+import json
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from matplotlib.ticker import LogLocator, NullFormatter
 from PIL import Image
 from safetensors.torch import load_model, save_model
 
 import gkd_offline
 from benchmarks.peer import make_peer, peer_scores, read_frames, train_peer
+from gkd_offline.digests import digest, files_fingerprint
 from gkd_offline.evaluation.bands import labels_at
 from gkd_offline.evaluation.metrics import Confusion
+from gkd_offline.files import write_json
+from gkd_offline.heads.card import model_fingerprint
 
 DOMAINS, FRAME, ROUNDS = ("kitti", "day", "dusk"), (720, 360), 15
+PEER = "the peer"
 Segment = Callable[[Image.Image], np.ndarray]
 
 
-def _peer(data: Path, classes: int, weights: Path, seed: int) -> Segment:
-    if not weights.exists():
+class Entry(NamedTuple):
+    name: str
+    segment: Segment
+    fingerprint: str
+
+
+def _peer(data: Path, classes: int, out: Path, seed: int) -> Entry:
+    if not (weights := out / f"peer-{seed}.safetensors").exists():
         save_model(train_peer(data / "train", classes, seed).to(memory_format=torch.contiguous_format), str(weights))
     load_model(model := make_peer(classes, pretrained=False).to(memory_format=torch.contiguous_format), weights)
     model.to(memory_format=torch.channels_last).eval()
-    return lambda image: labels_at(peer_scores(model, image), image.size)
+    return Entry(PEER, lambda image: labels_at(peer_scores(model, image), image.size), digest(weights.read_bytes()))
+
+
+def _ours(text: str) -> Entry:
+    name, run = text.split("=", 1)
+    return Entry(name, gkd_offline.load_model(run, device="cpu"), model_fingerprint(Path(run)))
+
+
+def _scores(entry: Entry, data: Path, classes: list[str], out: Path) -> list[float]:
+    """The mIoU on each domain, and their mean. They are kept, so that adding a model scores only that one."""
+    frames = files_fingerprint(sorted(path for domain in DOMAINS for path in (data / domain).glob("*/*")))
+    if not (kept := out / f"scores-{entry.fingerprint}-{frames}.json").exists():
+        write_json(kept, [_miou(entry.segment, data / domain, classes) for domain in DOMAINS])
+    scores = json.loads(kept.read_text())
+    return [*scores, statistics.fmean(scores)]
 
 
 def _miou(segment: Segment, folder: Path, classes: list[str]) -> float:
@@ -50,12 +78,15 @@ def _milliseconds(models: dict[str, Segment], frame: Image.Image) -> dict[str, f
 
 
 def _plot(means: dict[str, float], times: dict[str, float], out: Path) -> None:
-    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
+    for line, place in ((axes.axvline, times[PEER]), (axes.axhline, means[PEER])):
+        line(place, color="tab:red", linewidth=0.6, linestyle=":")
     for name, mean in means.items():
-        axes.scatter(times[name], mean, color="tab:red" if name == "peer" else "tab:blue")
+        axes.scatter(times[name], mean, color="tab:red" if name == PEER else "tab:blue")
         axes.annotate(name, (times[name], mean), (6, -3), textcoords="offset points")
     axes.set(xlabel="milliseconds from picture to labels, on one core", ylabel="mIoU on unseen real streets")
-    axes.set_xlim(0, 1.3 * max(times.values()))
+    axes.set(xscale="log", xlim=(0.8 * min(times.values()), 2.2 * max(times.values())))
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.grid(alpha=0.3)
     figure.savefig(out, dpi=110)
 
@@ -63,22 +94,27 @@ def _plot(means: dict[str, float], times: dict[str, float], out: Path) -> None:
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("runs", nargs=-1, required=True)
-@click.option("--seed", default=0, help="The peer's seed.")
-@click.option("--out", default="gkd-runs", type=Path, help="Keeps the trained peer and the plot.")
-def main(data: Path, runs: tuple[str, ...], seed: int, out: Path) -> None:
-    """Train the peer on DATA/train. Score and time it and each NAME=RUN on DATA's kitti, day and dusk."""
+@click.option("--seed", "seeds", default=[0], multiple=True, help="The peer's seed. Repeat for several.")
+@click.option("--out", default="gkd-runs", type=Path, help="Keeps the trained peers, the scores and the plot.")
+def main(data: Path, runs: tuple[str, ...], seeds: tuple[int, ...], out: Path) -> None:
+    """Train the peer on DATA/train. Score and time it and each NAME=RUN on DATA's kitti, day and dusk.
+
+    Runs of one name are seeds, and share a row.
+    """
     gkd_offline.keep_freed_memory()
     out.mkdir(parents=True, exist_ok=True)
     classes = (data / "classes.txt").read_text().split()
-    models = {"peer": _peer(data, len(classes), out / f"peer-{seed}.safetensors", seed)}
-    models |= {name: gkd_offline.load_model(run, device="cpu") for name, run in (text.split("=", 1) for text in runs)}
-    scores = {name: [_miou(model, data / domain, classes) for domain in DOMAINS] for name, model in models.items()}
-    means = {name: statistics.fmean(own) for name, own in scores.items()}
-    times = _milliseconds(models, read_frames(data / DOMAINS[0])[0][0].resize(FRAME))
-    print(f"| model | ms | {' | '.join(DOMAINS)} | mean |\n" + "|---" * (3 + len(DOMAINS)) + "|")
+    entries = [*(_peer(data, len(classes), out, seed) for seed in seeds), *map(_ours, runs)]
+    scores = defaultdict(list)
+    for entry in entries:
+        scores[entry.name].append(_scores(entry, data, classes, out))
+    frame = read_frames(data / DOMAINS[0])[0][0].resize(FRAME)
+    times = _milliseconds({entry.name: entry.segment for entry in entries}, frame)
+    print(f"| model | ms | {' | '.join(DOMAINS)} | mean | each seed |\n" + "|---" * (4 + len(DOMAINS)) + "|")
     for name, own in scores.items():
-        print(f"| {name} | {times[name]:.0f} | " + " | ".join(f"{value:.1f}" for value in (*own, means[name])) + " |")
-    _plot(means, times, out / "small-model.png")
+        cells = [f"{value:.1f}" for value in np.mean(own, 0)], ", ".join(f"{seed[-1]:.1f}" for seed in own)
+        print(f"| {name} | {times[name]:.0f} | {' | '.join(cells[0])} | {cells[1]} |")
+    _plot({name: np.mean(own, 0)[-1] for name, own in scores.items()}, times, out / "small-model.png")
 
 
 if __name__ == "__main__":

@@ -89,11 +89,11 @@ def test_a_model_is_scored_used_timed_exported_and_reported(tmp_path, segment, e
 
 
 def test_a_recipe_is_estimated_and_run(tmp_path, teacher, scenes):
-    sizes = dict.fromkeys(("view_size", "quick_size", "accurate_size"), 42)
+    sizes = dict.fromkeys(("view_size", "quick_size", "quick_crop", "accurate_size", "accurate_crop"), 42)
     lengths = dict.fromkeys(("blocks", "quick_steps", "accurate_steps", "labelled_views"), 1)
     values = {"train": scenes, "teacher": teacher, "student": teacher, "batch": 2, **sizes, **lengths}
     line = ["run", "small-model", "--out", tmp_path, *(f"--set={name}={value}" for name, value in values.items())]
     cli_json("gkd", *line, "--dry-run")
     assert not list(tmp_path.iterdir())
     cli_json("gkd", *line)
-    assert [is_sound(path.parent) for path in tmp_path.rglob("run.json")] == [True]  # Both stages are alike.
+    assert [is_sound(path.parent) for path in tmp_path.rglob("run.json")] == [True, True]

@@ -197,7 +197,7 @@ def test_small_model_needs_only_labels_and_spends_more_on_a_gpu(tmp_path, scenes
     assert list(least) == ["labelled_cache", "quick", "accurate"]
     assert (len(least["quick"].cache), len(most["quick"].cache)) == (1, 2)
     assert most["quick"].steps > least["quick"].steps
-    assert most["accurate"].steps == 7
+    assert (most["accurate"].steps, most["accurate"].init) == (7, str(most["quick"].out))
 
 
 def test_the_ablations_share_two_caches(tmp_path, layouts):

@@ -55,6 +55,11 @@ class DeviceTensor(torch.Tensor):
     def __format__(self, spec):
         return format(self.cpu(), spec)
 
+    def __deepcopy__(self, memo):
+        """torch's own goes through the storage, which is on the host here."""
+        copied = self.detach().clone().requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(copied, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copied
+
     def numpy(self, *, force=False):
         if not force:
             raise TypeError("A tensor on cuda:0 must be copied to the host before NumPy can read it.")
