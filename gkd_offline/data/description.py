@@ -12,7 +12,7 @@ from gkd_offline.data.discovery import normalised
 from gkd_offline.data.patterns import check_pattern
 from gkd_offline.errors import GkdError, suggestion
 from gkd_offline.files import read_yaml
-from gkd_offline.settings.base import Many, Settings
+from gkd_offline.settings.base import Many, Settings, Side
 
 DESCRIPTION = "dataset.yaml"
 REST = "rest"
@@ -68,7 +68,6 @@ def _classes(listed: Any) -> Any:
 
 Patterns = Annotated[tuple[Annotated[str, AfterValidator(check_pattern)], ...], Many]
 Values = Annotated[tuple[Value, ...], BeforeValidator(_values)]
-Side = Annotated[int, Field(ge=16, le=16384)]
 
 
 class Description(Settings):

@@ -9,10 +9,10 @@ import yaml
 
 from gkd_offline.data.classes import IGNORE, Classes
 from gkd_offline.data.discovery import EXTENSIONS, JOURNAL, read_journal
+from gkd_offline.data.folders import IMAGE_FOLDERS
 from gkd_offline.errors import GkdError, some
 from gkd_offline.files import append_json_line, atomic
 
-_IMAGE_FOLDERS = ("images", "jpegimages")
 _DATASET_JOURNAL = ".labelling"
 """Readers pass over what a folder's journal lists. A dataset is there to be read, so its journal lies out of sight."""
 
@@ -74,7 +74,7 @@ class Outputs:
             self._refuse_shared_folder(roots)
         for place in {(real / name).parent for name in wanted} if not self.is_dataset else ():
             is_searched = any(place.is_relative_to(root.resolve()) for root in roots)
-            is_named = place.name.lower() in _IMAGE_FOLDERS or place.parent.name.lower() in _IMAGE_FOLDERS
+            is_named = place.name.lower() in IMAGE_FOLDERS or place.parent.name.lower() in IMAGE_FOLDERS
             if (is_searched or is_named) and (others := self._other_pictures(place, wanted)):
                 raise GkdError(
                     f"{place} holds pictures such as {others[0]}, which masks must not join. Choose a new --out."

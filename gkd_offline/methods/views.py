@@ -22,7 +22,7 @@ from gkd_offline.settings.cache import ViewSpec
 from gkd_offline.training.sampler import Draw
 
 
-class Sample(NamedTuple):
+class View(NamedTuple):
     pixels: Pixels
     origin: int = 0
     """The cache that it came from."""
@@ -36,7 +36,7 @@ class Views(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample: ...
+    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> View: ...
 
 
 class CachedViews:
@@ -49,14 +49,14 @@ class CachedViews:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample:
+    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> View:
         origin = int(self.starts.searchsorted(draw.sample, "right")) - 1
         cache = self.caches[origin]
         image, view = divmod(draw.sample - self.starts[origin], self.views[origin])
         slot = cache.slot(self.images[origin][image] * cache.spec.views + view)
         stored = cache.read(slot, [int(rng.integers(cache.spec.masked_views))] if masked_target else [])
         masked = (stored.masks[0], stored.masked_tokens[0]) if masked_target else (None, None)
-        return Sample(stored.pixels, origin, stored.tokens, *masked)
+        return View(stored.pixels, origin, stored.tokens, *masked)
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ class LiveViews:
     def __len__(self) -> int:
         return len(self.files) * (self.views or 1)
 
-    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> Sample:
+    def read(self, draw: Draw, masked_target: bool, rng: np.random.Generator) -> View:
         image, view = divmod(draw.sample, self.views) if self.views else (draw.sample, draw.position // len(self))
         encoded = make_view(read_source(self.files[image], self.spool), view, self.spec)
-        return Sample(decode_pixels(encoded, self.spec.pixels))
+        return View(decode_pixels(encoded, self.spec.pixels))
 
 
 @dataclass(frozen=True)

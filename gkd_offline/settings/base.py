@@ -42,6 +42,7 @@ Codes = Annotated[tuple[Code, ...], BeforeValidator(_many)]
 Many = BeforeValidator(_many)
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Side = Annotated[int, Field(ge=16, le=16384)]
 
 
 class Settings(BaseModel):

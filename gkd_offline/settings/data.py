@@ -5,7 +5,7 @@ from pydantic import Field
 from gkd_offline.settings.base import Location, Name, Settings
 
 
-class Labels(Settings):
+class MaskReading(Settings):
     """How a dataset's masks are read."""
 
     classes: Location | None = None
@@ -16,11 +16,11 @@ class Labels(Settings):
     """A YAML file of shared classes, each with the model's and the datasets' classes that count as it."""
 
 
-class LabelledData(Labels):
+class LabelledData(MaskReading):
     skip_bad_pairs: bool = False
     """Leave out images with no mask or a mask of another size, instead of stopping."""
 
 
-class CheckSettings(Labels):
+class CheckSettings(MaskReading):
     data: Name
     """A folder, a description, or KIND:FOLDER[:SPLIT]."""

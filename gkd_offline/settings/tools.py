@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gkd_offline.errors import repeated
-from gkd_offline.settings.base import Codes, Compute, Location, Many, Name, Names, Settings, Trusted, flag
+from gkd_offline.settings.base import Codes, Compute, Location, Many, Name, Names, Settings, Side, Trusted, flag
 from gkd_offline.settings.data import LabelledData
 from gkd_offline.settings.training import Inference
 
@@ -41,7 +41,6 @@ def _each_once(overrides: tuple[str, ...]) -> tuple[str, ...]:
 Overrides = Annotated[Names, AfterValidator(_each_once)]
 Frame = Annotated[str, BeforeValidator(_frame)]
 """WxH, or in Python also (width, height)."""
-Side = Annotated[int, Field(ge=16, le=16384)]
 Locations = Annotated[tuple[Location, ...], Many]
 Device = Annotated[str, BeforeValidator(str)]
 """A name, or in Python also a torch.device."""

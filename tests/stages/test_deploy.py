@@ -223,6 +223,8 @@ def test_masks_never_join_a_datasets_images(tmp_path, model, scenes, dusk):
         with pytest.raises(gkd.GkdError, match=r"replace the input|would repeat its pictures"):
             gkd.predict(model=model(), images=data, out=out, confidence=0.5, overwrite=True)
     assert snapshot(data) == before
+    with pytest.raises(gkd.GkdError, match="masks must not join"):
+        gkd.predict(model=model(), images=dusk, out=(data / "images").rename(data / "imgs"))
 
 
 @pytest.mark.parametrize("step", ["gkd_offline.evaluation.outputs.append_json_line", "pathlib.Path.replace"])

@@ -17,7 +17,7 @@ from gkd_offline.devices.casting import lowered
 from gkd_offline.devices.runtime import full_precision
 from gkd_offline.encoders.encoder import Grid
 from gkd_offline.heads.mask2former.levels import Levels
-from gkd_offline.heads.mask2former.parts import LEVELS, Size, init_xavier
+from gkd_offline.heads.mask2former.parts import LEVELS, Dimensions, init_xavier
 
 
 def sample_grids(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def sample_rows(values: Tensor, grids: Sequence[Grid], where: Tensor, weights: T
 
 
 class DeformableAttention(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Dimensions) -> None:
         super().__init__()
         self.shape = size.heads, LEVELS, size.points
         samples = math.prod(self.shape)

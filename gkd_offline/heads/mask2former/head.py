@@ -8,14 +8,14 @@ from gkd_offline.devices.runtime import full_precision
 from gkd_offline.encoders.encoder import Features, resize_map
 from gkd_offline.heads.head import EncoderShape, Head, Labels
 from gkd_offline.heads.mask2former.loss import mask_loss, mask_tally, point_count
-from gkd_offline.heads.mask2former.parts import Size
+from gkd_offline.heads.mask2former.parts import Dimensions
 from gkd_offline.heads.mask2former.pixel_decoder import FINEST, PixelDecoder
 from gkd_offline.heads.mask2former.prediction import MaskPrediction
 from gkd_offline.heads.mask2former.query_decoder import QueryDecoder
 
 
 class Mask2Former(Head):
-    size = Size()
+    size = Dimensions()
     reads_maps = True
     light = False
     undecayed = ("query_embed", "position_embed", "level_embed")
@@ -56,4 +56,6 @@ class Mask2Former(Head):
 
 
 class Mask2FormerLite(Mask2Former):
-    size = Size(width=128, heads=4, pixel_layers=2, pixel_hidden=512, queries=50, query_layers=3, query_hidden=512)
+    size = Dimensions(
+        width=128, heads=4, pixel_layers=2, pixel_hidden=512, queries=50, query_layers=3, query_hidden=512
+    )

@@ -9,7 +9,7 @@ LEVELS = 3
 
 
 @dataclass(frozen=True)
-class Size:
+class Dimensions:
     width: int = 256
     heads: int = 8
     points: int = 4

@@ -8,7 +8,7 @@ from gkd_offline.devices.casting import lowered
 from gkd_offline.encoders.encoder import Grid, as_map, as_tokens, resize_map
 from gkd_offline.heads.mask2former.deformable import DeformableAttention
 from gkd_offline.heads.mask2former.levels import Levels, levels_of
-from gkd_offline.heads.mask2former.parts import LEVELS, FeedForward, Size, init_xavier
+from gkd_offline.heads.mask2former.parts import LEVELS, Dimensions, FeedForward, init_xavier
 
 GROUPS = 32
 FINEST = 4
@@ -16,7 +16,7 @@ FINEST = 4
 
 
 class PixelLayer(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Dimensions) -> None:
         super().__init__()
         self.attention = DeformableAttention(size)
         self.norm = nn.LayerNorm(size.width)
@@ -42,7 +42,7 @@ class Adapter(nn.Module):
 
 
 class PixelDecoder(nn.Module):
-    def __init__(self, size: Size, channels: list[int]) -> None:
+    def __init__(self, size: Dimensions, channels: list[int]) -> None:
         """`channels` are those of the encoder's four maps, from shallow to deep."""
         super().__init__()
         self.inputs = nn.ModuleList(Adapter(count, size.width, True) for count in channels[:0:-1])

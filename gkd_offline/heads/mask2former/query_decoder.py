@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from gkd_offline.devices.casting import lowered
 from gkd_offline.encoders.encoder import as_tokens, resize_map
 from gkd_offline.heads.mask2former.levels import Levels
-from gkd_offline.heads.mask2former.parts import LEVELS, FeedForward, Size, init_xavier
+from gkd_offline.heads.mask2former.parts import LEVELS, Dimensions, FeedForward, init_xavier
 
 
 class Attention(nn.Module):
     """Multi-head attention with a residual and a norm after it."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Dimensions) -> None:
         super().__init__()
         self.heads = size.heads
         self.query, self.key, self.value, self.out = (nn.Linear(size.width, size.width) for _ in range(4))
@@ -30,7 +30,7 @@ class Attention(nn.Module):
 
 
 class QueryLayer(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Dimensions) -> None:
         super().__init__()
         self.cross, self.mutual = Attention(size), Attention(size)
         self.feed_forward = FeedForward(size.width, size.query_hidden)
@@ -44,7 +44,7 @@ class QueryLayer(nn.Module):
 
 
 class QueryDecoder(nn.Module):
-    def __init__(self, size: Size, classes: int) -> None:
+    def __init__(self, size: Dimensions, classes: int) -> None:
         super().__init__()
         width = size.width
         self.query_embed = nn.Parameter(torch.randn(size.queries, width))
