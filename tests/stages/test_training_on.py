@@ -9,6 +9,7 @@ from PIL import Image
 
 import gkd_offline as gkd
 from gkd_offline.data.synthetic import write_scenes
+from gkd_offline.encoders.conv import OwnEncoder
 from gkd_offline.encoders.loading import load_encoder
 from gkd_offline.encoders.sensitivity import bearable_rate
 from gkd_offline.training.roster import read_parts
@@ -106,6 +107,16 @@ def test_a_model_with_smaller_weights_bears_a_smaller_rate(student):
         if any(part in name for part in ("embed", "cls_token", "attn.proj", "fc2")):
             weight.data /= 20
     assert bearable_rate(encoder, pixels) < usual / 5
+
+
+@pytest.mark.parametrize(("layer", "sets_the_rate"), [(0, False), (2, True)])
+def test_a_few_delicate_weights_do_not_hold_a_whole_cnn_back(layer, sets_the_rate):
+    torch.manual_seed(0)
+    small, large = torch.nn.Conv2d(3, 8, 3, padding=1, bias=False), torch.nn.Conv2d(8, 64, 16, 16, bias=False)
+    model, pixels = torch.nn.Sequential(small, torch.nn.GroupNorm(1, 8), large), torch.rand(2, 3, 64, 64) * 255
+    usual = bearable_rate(encoder := OwnEncoder(model, "cnn", pretrained=True), pixels)
+    model[layer].weight.data /= 100
+    assert bearable_rate(encoder, pixels) == pytest.approx(usual / 100 if sets_the_rate else usual, rel=0.2)
 
 
 def test_dinov2_bears_a_fraction_of_deits_rate():
