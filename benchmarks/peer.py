@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from gkd_offline.devices.runtime import autocast
+from gkd_offline.devices.runtime import DTYPES, autocast, pick_precision
 
 SIDE, STEPS, BATCH, IGNORE = 224, 900, 6, 255
 STRIDE = 32
@@ -62,6 +62,13 @@ def train_peer(folder: Path, classes: int, seed: int, steps: int = STEPS) -> nn.
         optimiser.zero_grad()
         schedule.step()
     return model.eval()
+
+
+def ready_for_inference(model: nn.Module) -> None:
+    """Its kernels are cast once, and not at each pass, as our models' weights are."""
+    for layer in model.to(memory_format=torch.channels_last).eval().modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(DTYPES[pick_precision("auto", layer.weight.device)])
 
 
 def _scores(model: nn.Module, pixels: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_model, save_model
 
 import gkd_offline
-from benchmarks.peer import make_peer, peer_scores, read_frames, train_peer
+from benchmarks.peer import make_peer, peer_scores, read_frames, ready_for_inference, train_peer
 from gkd_offline.digests import digest, files_fingerprint
 from gkd_offline.evaluation.bands import labels_at
 from gkd_offline.evaluation.metrics import Confusion
@@ -39,7 +39,7 @@ def _peer(data: Path, classes: int, out: Path, seed: int) -> Entry:
     if not (weights := out / f"peer-{seed}.safetensors").exists():
         save_model(train_peer(data / "train", classes, seed).to(memory_format=torch.contiguous_format), str(weights))
     load_model(model := make_peer(classes, pretrained=False).to(memory_format=torch.contiguous_format), weights)
-    model.to(memory_format=torch.channels_last).eval()
+    ready_for_inference(model)
     return Entry(PEER, lambda image: labels_at(peer_scores(model, image), image.size), digest(weights.read_bytes()))
 
 

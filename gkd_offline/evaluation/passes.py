@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gkd_offline.devices.runtime import autocast, inference_batch, pick_precision, wider_precision
+from gkd_offline.devices.casting import with_linears_cast
+from gkd_offline.devices.runtime import DTYPES, autocast, inference_batch, pick_precision, wider_precision
 from gkd_offline.devices.shrinking import Shrinking
+from gkd_offline.encoders.encoder import Encoder
+from gkd_offline.encoders.vit import VitEncoder
 from gkd_offline.errors import GkdError
 from gkd_offline.heads.segmenter import Segmenter
 from gkd_offline.settings.base import Precision
@@ -21,6 +24,7 @@ class Passes:
         self.model, self.device = model, model.encoder.mean.device
         self.precision, self._wanted = pick_precision(precision, self.device), batch_size
         self._batches: dict[torch.Size, Shrinking] = {}
+        self._twins: dict[Precision, Encoder] = {}
 
     def batch(self, shape: torch.Size) -> Shrinking:
         """How many pictures of this (3, H, W) shape go through together."""
@@ -44,4 +48,12 @@ class Passes:
 
     def _unchecked(self, pictures: Sequence[Tensor]) -> Tensor:
         with torch.no_grad(), autocast(self.device, self.precision):
-            return self.model.coarse_scores(torch.stack(list(pictures)).float())
+            return self.model.coarse_scores(torch.stack(list(pictures)).float(), self._encoder())
+
+    def _encoder(self) -> Encoder:
+        """Casting a ViT's weights would take a tenth of the time of a small picture."""
+        if self.precision == "fp32" or not isinstance(self.model.encoder, VitEncoder):
+            return self.model.encoder
+        if self.precision not in self._twins:
+            self._twins = {self.precision: with_linears_cast(self.model.encoder, DTYPES[self.precision])}
+        return self._twins[self.precision]

@@ -41,12 +41,13 @@ class Segmenter(nn.Module):
         self.card, self.encoder = card, encoder.resize(None, card.patch, card.resize)
         self.head = make_head(card.head if head is None else head, encoder, len(card.classes), card.head_options)
 
-    def encode(self, pixels: Tensor) -> Features:
-        return self.encoder(pixels, maps=self.head.reads_maps)
+    def encode(self, pixels: Tensor, twin: Encoder | None = None) -> Features:
+        """A `twin` stands in for the encoder."""
+        return (twin or self.encoder)(pixels, maps=self.head.reads_maps)
 
-    def coarse_scores(self, pixels: Tensor) -> Tensor:
+    def coarse_scores(self, pixels: Tensor, twin: Encoder | None = None) -> Tensor:
         """Class scores at the head's own resolution. They cover the pixels as padded to whole patches."""
-        return self.head.scores(self.head(self.encode(pixels)))
+        return self.head.scores(self.head(self.encode(pixels, twin)))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """A model that works in windows fills smaller pixels up to its crop, and gives scores for all of that."""

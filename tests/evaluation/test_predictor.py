@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import gkd_offline as gkd
+from gkd_offline.devices.runtime import DTYPES, autocast
 from gkd_offline.heads.segmenter import Segmenter
 from tests.helpers import noise
 
@@ -52,6 +53,17 @@ def test_probabilities_sum_to_one_and_peak_at_the_label(model, dusk, head, optio
     np.testing.assert_allclose(np.take_along_axis(shares, predictor(path)[None], 0)[0], shares.max(0), atol=1e-6)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_weights_that_are_cast_once_give_autocasts_own_scores(model, precision):
+    predictor, pixels = gkd.load_model(model("fast"), precision=precision, device="cpu"), noise()
+    pixels = torch.from_numpy(pixels).permute(2, 0, 1).float()
+    (found,) = predictor.passes([pixels])
+    with autocast(predictor.device, precision):
+        assert torch.equal(found, predictor.model.coarse_scores(pixels[None])[0])
+    assert {weight.dtype for weight in predictor.model.parameters()} == {torch.float32}
+    assert predictor.passes._encoder().model.blocks[0].mlp.fc1.weight.dtype == DTYPES[precision]
+
+
 def changed(run, folder, change):
     shutil.copytree(run, folder, ignore=shutil.ignore_patterns("scores"))
     head = load_file(folder / "head.safetensors")
@@ -84,10 +96,10 @@ def test_a_batch_that_does_not_fit_is_halved(monkeypatch, model, dusk):
     line, real = {"model": model(), "data": dusk, "inference": "windows", "batch_size": 16}, Segmenter.coarse_scores
     wanted, room = gkd.evaluate(**line)["mean_miou"], 3
 
-    def cramped(self, pixels):
+    def cramped(self, pixels, twin):
         if len(pixels) > room:
             raise torch.OutOfMemoryError
-        return real(self, pixels)
+        return real(self, pixels, twin)
 
     monkeypatch.setattr(Segmenter, "coarse_scores", cramped)
     assert gkd.evaluate(**line)["mean_miou"] == pytest.approx(wanted, abs=0.05)
