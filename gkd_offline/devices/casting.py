@@ -1,7 +1,5 @@
 """Autocast's casts in fewer operations. Many small layers keep a GPU waiting while the host issues them."""
 
-import copy
-from itertools import chain
 from typing import Any
 
 import torch
@@ -35,15 +33,3 @@ def with_weights_cast(module: nn.Module, *arguments: Any) -> Any:
     parts = joined.split([weight.numel() for weight in weights.values()])
     cast = {name: part.view_as(weight) for (name, weight), part in zip(weights.items(), parts, strict=True)}
     return torch.func.functional_call(module, cast, arguments, tie_weights=False)
-
-
-def with_linears_cast(module: nn.Module, dtype: torch.dtype) -> Any:
-    """A twin whose frozen linear layers are in `dtype` already, so that autocast need not cast them at each pass.
-
-    It shares every other tensor with `module`.
-    """
-    tensors = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
-    for layer in module.modules():
-        if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            tensors |= {id(weight): nn.Parameter(weight.to(dtype), False) for weight in layer.parameters()}
-    return copy.deepcopy(module, tensors)

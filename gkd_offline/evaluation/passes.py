@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gkd_offline.devices.casting import with_linears_cast
+from gkd_offline.devices.frozen import ready_twin
 from gkd_offline.devices.runtime import DTYPES, autocast, inference_batch, pick_precision, wider_precision
 from gkd_offline.devices.shrinking import Shrinking
 from gkd_offline.encoders.encoder import Encoder
@@ -25,6 +26,9 @@ class Passes:
         self.precision, self._wanted = pick_precision(precision, self.device), batch_size
         self._batches: dict[torch.Size, Shrinking] = {}
         self._twins: dict[Precision, Encoder] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_twins": {}}  # Packed weights cannot be copied or sent to another process.
 
     def batch(self, shape: torch.Size) -> Shrinking:
         """How many pictures of this (3, H, W) shape go through together."""
@@ -51,9 +55,8 @@ class Passes:
             return self.model.coarse_scores(torch.stack(list(pictures)).float(), self._encoder())
 
     def _encoder(self) -> Encoder:
-        """Casting a ViT's weights would take a tenth of the time of a small picture."""
         if self.precision == "fp32" or not isinstance(self.model.encoder, VitEncoder):
             return self.model.encoder
         if self.precision not in self._twins:
-            self._twins = {self.precision: with_linears_cast(self.model.encoder, DTYPES[self.precision])}
+            self._twins = {self.precision: ready_twin(self.model.encoder, DTYPES[self.precision])}
         return self._twins[self.precision]

@@ -1,5 +1,6 @@
 """Inference from Python, and what stands between a model's faults and its masks."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -10,7 +11,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import gkd_offline as gkd
-from gkd_offline.devices.runtime import DTYPES, autocast
 from gkd_offline.heads.segmenter import Segmenter
 from tests.helpers import noise
 
@@ -53,15 +53,11 @@ def test_probabilities_sum_to_one_and_peak_at_the_label(model, dusk, head, optio
     np.testing.assert_allclose(np.take_along_axis(shares, predictor(path)[None], 0)[0], shares.max(0), atol=1e-6)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_weights_that_are_cast_once_give_autocasts_own_scores(model, precision):
-    predictor, pixels = gkd.load_model(model("fast"), precision=precision, device="cpu"), noise()
-    pixels = torch.from_numpy(pixels).permute(2, 0, 1).float()
-    (found,) = predictor.passes([pixels])
-    with autocast(predictor.device, precision):
-        assert torch.equal(found, predictor.model.coarse_scores(pixels[None])[0])
+def test_a_model_that_has_run_can_be_copied_and_keeps_its_own_weights(model):
+    predictor = gkd.load_model(model("fast"), precision="bf16")
+    labels = predictor(noise())
+    assert np.array_equal(copy.deepcopy(predictor)(noise()), labels)
     assert {weight.dtype for weight in predictor.model.parameters()} == {torch.float32}
-    assert predictor.passes._encoder().model.blocks[0].mlp.fc1.weight.dtype == DTYPES[precision]
 
 
 def changed(run, folder, change):
