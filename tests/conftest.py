@@ -1,4 +1,5 @@
 import functools
+import logging
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,13 @@ from tests.layouts import write_layouts
 pytest_plugins = ["tests.stand_in.plugin"]
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """A command that an earlier test ran has kept the package's log to itself."""
+    monkeypatch.setattr(logging.getLogger("gkd_offline"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -71,10 +71,7 @@ def test_what_contradicts_the_model_is_refused(tmp_path, model, scenes, teacher,
             gkd.train_segmenter(**{"init": model(), "data": scenes, "out": tmp_path, **options})
 
 
-def test_a_dropped_head_is_mentioned(tmp_path, segment, model, caplog, monkeypatch):
-    import logging
-
-    monkeypatch.setattr(logging.getLogger("gkd_offline"), "propagate", True)
+def test_a_dropped_head_is_mentioned(tmp_path, segment, model, caplog):
     segment(tmp_path, encoder=model(), steps=0)
     assert f"--init {model()} keeps its head" in caplog.text
 

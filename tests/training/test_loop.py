@@ -207,7 +207,6 @@ def test_a_full_disk_at_the_final_save_costs_no_step(tmp_path, distill, encoder,
 def test_a_run_states_its_machine_and_warns_if_it_would_take_days(tmp_path, distill, caplog, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    monkeypatch.setattr(logging.getLogger("gkd_offline"), "propagate", True)
     caplog.set_level(logging.INFO, "gkd_offline")
     machine = read_run(distill(tmp_path / "short", micro_batch=3, workers=1))["machine"]
     assert [machine[key] for key in ("device", "precision", "micro_batch", "workers")] == ["cpu", "fp32", 3, 1]
