@@ -24,7 +24,7 @@ from gkd_offline.evaluation.metrics import Confusion
 from gkd_offline.files import write_json
 from gkd_offline.heads.card import model_fingerprint
 
-DOMAINS, FRAME, ROUNDS = ("kitti", "day", "dusk"), (720, 360), 15
+DOMAINS, FRAME, ROUNDS = ("kitti", "day", "dusk"), (720, 360), 50
 PEER = "the peer"
 Segment = Callable[[Image.Image], np.ndarray]
 
